@@ -1,0 +1,11 @@
+// The C headers as C++ sees them. Their functions are the only symbols that the library exports.
+#pragma once
+
+#include <stdint.h>
+
+#pragma GCC visibility push(default)
+extern "C" {
+#include "../include/ninfer.h"
+#include "../include/ninfer_ops.h"
+}
+#pragma GCC visibility pop

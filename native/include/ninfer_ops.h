@@ -1,0 +1,252 @@
+// The ops that a program can hold, one struct each. Both backends compute what is written here.
+//
+// Arrays are row-major and start on 16-byte boundaries. Strides count elements unless they are named in bytes.
+// Sums are FP32.
+#pragma once
+
+#include <stdint.h>
+
+typedef uint16_t NinferBf16;
+
+enum {
+  NINFER_PAGE_TOKENS = 64,
+  NINFER_SQUARES_SPAN = 128,  // columns per entry of NinferNormed.squares
+  NINFER_INTERLEAVE_ROWS = 8,
+  NINFER_MAX_JOINED = 4,
+  NINFER_DELTA_HEAD_SIZE = 128,
+  NINFER_CONV_WIDTH = 4,
+  NINFER_OUTPUT_RING = 64,
+};
+
+// ---- Weights ----
+
+// A weight is code * row scale, and for NVFP4 also * the scale of its group of 16 columns.
+typedef enum {
+  NINFER_BF16,   // checkpoint layout: codes [rows, inputs]
+  NINFER_FP8,    // E4M3 codes [rows, inputs]
+  NINFER_NVFP4,  // E2M1 codes [rows, inputs / 2], even column in the low nibble; E4M3 group scales [rows, inputs / 16]
+} NinferFormat;
+
+// A matrix in the device's own layout, row scales included: ninfer_matrix_bytes() zeroed bytes, filled by NinferPack.
+typedef struct {
+  void* data;
+  int32_t format;
+  int32_t outputs;
+  int32_t inputs;  // a multiple of 16
+} NinferMatrix;
+
+// Some rows of a matrix in checkpoint layout.
+typedef struct {
+  void* codes;
+  uint8_t* group_scales;  // NVFP4 only
+  float* row_scales;
+  int32_t format;
+  int32_t rows;
+  int32_t inputs;
+} NinferSlab;
+
+// Copies a slab into a matrix of its format and width. Slab row r becomes matrix row first_row + r, or when
+// `interleaved`, first_row + r / 8 * 16 + r % 8, which is how gate rows (from 0) and up rows (from 8) are joined.
+typedef struct {
+  NinferSlab source;
+  NinferMatrix target;
+  int32_t first_row;
+  int32_t interleaved;
+} NinferPack;
+
+// Rounds BF16 [rows, inputs] to FP8 or NVFP4, to nearest even. With a the row's largest magnitude, its row scale is
+// a / 448 or a / (448 * 6), and 1 if a is 0. A group's scale is its largest magnitude / (6 * row scale), in E4M3.
+typedef struct {
+  const NinferBf16* source;
+  NinferSlab target;
+} NinferQuantize;
+
+// Bell-shaped noise of mean 0. Element i depends on (seed, first + i) alone and is the same on both backends.
+typedef struct {
+  NinferBf16* target;
+  int64_t count;
+  int64_t first;
+  uint64_t seed;
+  float deviation;
+} NinferRandomFill;
+
+// ---- Steps ----
+
+// How one slot samples, and how far it has come. The host writes it on admission; NinferSample advances it.
+typedef struct {
+  int32_t processed;  // tokens that the model's state covers
+  int32_t known;      // tokens in the slot's history: the prompt and what was sampled
+  uint64_t seed;
+  float temperature;  // 0 is greedy
+  int32_t top_k;      // 0 is unlimited
+  float top_p;
+  float min_p;
+  float presence_penalty;
+  float frequency_penalty;
+} NinferLane;
+
+// A run of rows that continue one slot. Sequences are in row order, without gaps; unused ones come last.
+typedef struct {
+  int32_t slot;
+  int32_t first_row;
+  int32_t rows;   // 0 if unused
+  int32_t start;  // the position of the first row; written by NinferBeginStep
+} NinferSequence;
+
+typedef struct {
+  int32_t slot;  // -1 for padding: a row that no sequence owns. Ops may leave anything in such rows, NaN included
+  int32_t position;
+  int32_t token;
+} NinferRow;
+
+// The one batch shape. The counts are fixed when a program is recorded; the arrays change between runs.
+typedef struct {
+  NinferSequence* sequences;
+  int32_t sequence_count;
+  NinferRow* rows;
+  int32_t row_count;
+  int32_t width;               // decoding: the rows of every used sequence, a few. 0 for a prefill, where they vary
+  const int32_t* page_tables;  // [slots, page_table_stride]
+  int32_t page_table_stride;
+} NinferBatch;
+
+// Opens a step: sets each sequence's start to its lane's `processed`, and fills batch.rows from the histories.
+typedef struct {
+  NinferBatch batch;
+  const NinferLane* lanes;
+  const int32_t* histories;  // [slots, history_stride]
+  int32_t history_stride;
+} NinferBeginStep;
+
+// ---- Layers ----
+
+// RMSNorm in two halves, so that it needs no pass of its own: the op that writes x multiplies by the norm's weight
+// and leaves sums of squares, and the op that reads it divides its results by the root mean square.
+typedef struct {
+  NinferBf16* values;  // [rows, width]: x * weight
+  float* squares;      // [rows, ceil(width / NINFER_SQUARES_SPAN)]: each row's entries add up to its sum of x^2
+} NinferNormed;
+
+// The residual stream, and the norm through which the next layer reads it.
+typedef struct {
+  float* values;             // [rows, width]
+  const float* norm_weight;  // [width]
+  NinferNormed normed;
+} NinferResidual;
+
+// Starts the residual stream from each row's token.
+typedef struct {
+  NinferBatch batch;
+  NinferMatrix table;
+  NinferResidual residual;
+} NinferEmbed;
+
+typedef enum {
+  NINFER_STORE_BF16,    // out[row, n] = y
+  NINFER_STORE_FP32,    // the same in FP32
+  NINFER_SWIGLU,        // out[row, n] = silu(gate) * up in BF16, from one interleaved matrix; half as many columns
+  NINFER_ADD_RESIDUAL,  // residual += y, from one matrix
+} NinferEpilogue;
+
+// epilogue(y), where y = x * W^T / sqrt(mean square + eps) and W is `weights` stacked, which may differ in format.
+typedef struct {
+  const NinferBf16* x;   // [rows, inputs]
+  const float* squares;  // as in NinferNormed; null leaves out the division
+  float eps;
+  int32_t rows;
+  NinferMatrix weights[NINFER_MAX_JOINED];
+  int32_t weight_count;
+  int32_t epilogue;
+  void* out;
+  int32_t out_stride;  // a multiple of 8
+  NinferResidual residual;
+} NinferMatmul;
+
+// Copies the last row of sequence s to row s of `target`.
+typedef struct {
+  NinferBatch batch;
+  NinferNormed source;
+  NinferNormed target;
+  int32_t width;
+} NinferLastRows;
+
+// Causal attention over a paged cache: normalises and rotates queries and keys, appends the keys and values, attends,
+// and multiplies by sigmoid(gate). What a page holds past the end of its sequence, NaN included, has no effect.
+typedef struct {
+  NinferBatch batch;
+  const NinferBf16* projected;  // a row: each query head, followed by its gate if `gated`; the keys; the values
+  int32_t projected_stride;     // a multiple of 8
+  int32_t query_heads;
+  int32_t kv_heads;
+  int32_t head_size;  // 64, 128 or 256
+  int32_t gated;
+  const float* query_norm;  // [head_size] RMSNorm weights, or both null
+  const float* key_norm;
+  float eps;
+  const float* frequencies;  // dimension j < rotary_pairs turns with j + rotary_pairs by FP32(position * frequency j)
+  int32_t rotary_pairs;
+  float scale;         // of the scores
+  NinferBf16* pages;   // this layer's part of page 0: [kv_heads, key or value, NINFER_PAGE_TOKENS, head_size]
+  int64_t page_bytes;  // from one page to the next
+  NinferBf16* out;     // [rows, query_heads * head_size]
+} NinferAttention;
+
+// Gated DeltaNet: convolution and SiLU, L2 norms, gates, the recurrence, then RMSNorm per head times silu(z).
+// A sequence that starts at position 0 ignores what its slot holds, so slots need no clearing.
+typedef struct {
+  NinferBatch batch;
+  const NinferBf16* projected;  // a row: q, k, v (the convolution's channels), z, a, b
+  int32_t projected_stride;     // a multiple of 8
+  int32_t key_heads;
+  int32_t value_heads;
+  const float* conv_weight;  // [NINFER_CONV_WIDTH, channels]; the last tap meets the current row
+  const float* decay_rate;   // [value_heads]: exp(A_log)
+  const float* dt_bias;      // [value_heads]
+  const float* norm_weight;  // [NINFER_DELTA_HEAD_SIZE]
+  float eps;
+  float* state;            // this layer's part of slot 0: [value_heads, value, key]
+  NinferBf16* conv_ring;   // likewise: [conv_ring_rows, channels]. Position p's input is in row p % conv_ring_rows;
+                           // a step leaves at least its last NINFER_CONV_WIDTH - 1 there
+  int32_t conv_ring_rows;  // at least NINFER_CONV_WIDTH - 1 + max(batch.width, 1)
+  int64_t slot_bytes;      // from one slot to the next
+  NinferBf16* out;         // [rows, value_heads * NINFER_DELTA_HEAD_SIZE]
+} NinferDeltaRule;
+
+// Closes a step. Each used sequence's lane gains its rows in `processed`. If that reaches `known`, a token is drawn
+// from the sequence's logits, appended to the history, counted, and published to the host.
+//
+// In order: penalties, temperature, top-k, top-p over what is left, min-p. Ties at a cut are all kept; greedy takes
+// the lowest id. The draw is the argmax of logit / temperature + gumbel_noise(seed, position, token), so it does not
+// depend on the batch. Whatever the logits hold, NaN included, the token is below token_count.
+typedef struct {
+  NinferBatch batch;
+  const float* logits;  // [sequence_count, logits_stride]
+  int32_t logits_stride;
+  int32_t token_count;  // the rest of the head is padding
+  NinferLane* lanes;
+  int32_t* histories;
+  int32_t history_stride;
+  int32_t* counts;   // [slots, token_count]: how often each token was generated
+  int32_t* outputs;  // mapped [slots, NINFER_OUTPUT_RING]: the token at position p goes to p % NINFER_OUTPUT_RING
+} NinferSample;
+
+// ---- The host in mid-step ----
+
+// In mapped memory. The program posts, the host answers by raising `answered` to `posted`, and the program goes on.
+typedef struct {
+  uint32_t posted;
+  uint32_t answered;
+  uint32_t aborted;  // set by the host to end this and every later wait
+  uint32_t failed;   // set by a wait that ended without its answer; the step's results are then void
+} NinferSignal;
+
+// Makes the earlier ops' writes to mapped memory visible to the host, then adds 1 to `posted`.
+typedef struct {
+  NinferSignal* signal;
+} NinferPost;
+
+// Holds back later ops until every post is answered, the host aborts, or the time is up.
+typedef struct {
+  NinferSignal* signal;
+  int64_t timeout_microseconds;
+} NinferWait;

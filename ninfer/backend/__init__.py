@@ -1,0 +1,1 @@
+"""The binding to libninfer.so: devices, memory, programs and ops."""

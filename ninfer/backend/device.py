@@ -1,0 +1,117 @@
+"""A CPU or a GPU with its one in-order queue."""
+
+import ctypes.util
+import importlib.util
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from .library import check, constants, ffi, library, text_of
+
+
+def cuda_device_count() -> int:
+    """Raises DeviceError, with the reason, when CUDA cannot be used at all."""
+    count = ffi.new("int32_t*")
+    check(library().ninfer_cuda_device_count(count))
+    return int(count[0])
+
+
+def find_cublaslt() -> str | None:
+    """The nvidia-cublas wheel's library, or else the toolkit's."""
+    nvidia = importlib.util.find_spec("nvidia")
+    folders = [*(nvidia.submodule_search_locations or [] if nvidia else []), os.getenv("CUDA_HOME", "/usr/local/cuda")]
+    for folder in folders:
+        for pattern in ("*/lib/libcublasLt.so.1[23]", "lib64/libcublasLt.so.1[23]"):
+            if found := sorted(Path(folder).glob(pattern)):
+                return str(found[-1])
+    return ctypes.util.find_library("cublasLt")
+
+
+class Device:
+    """Closing a device releases everything that was made on it."""
+
+    def __init__(
+        self,
+        which: Literal["cpu"] | int,
+        *,
+        processors: int | None = None,
+        portable: bool = False,
+        cublaslt: bool = True,
+    ) -> None:
+        self.is_gpu = which != "cpu"
+        self.cublaslt = find_cublaslt() if self.is_gpu and cublaslt else None
+        path = ffi.new("char[]", os.fsencode(self.cublaslt)) if self.cublaslt else ffi.NULL
+        options = {
+            "ordinal": which if self.is_gpu else constants.NINFER_CPU,
+            "processors": processors or (0 if self.is_gpu else len(os.sched_getaffinity(0))),
+            "portable": portable,
+            "cublaslt_path": path,
+        }
+        opened = ffi.new("NinferDevice**")
+        check(library().ninfer_device_open(ffi.new("NinferDeviceOptions*", options), opened))
+        self.handle = opened[0]
+        self._resources: weakref.WeakSet[Resource] = weakref.WeakSet()
+        info = self._info()
+        self.name = text_of(info.name)
+        self.compute_capability: int = info.compute_capability
+        self.processors: int = info.processors
+        self.total_bytes: int = info.total_bytes
+
+    def _info(self) -> Any:
+        info = ffi.new("NinferDeviceInfo*")
+        check(library().ninfer_device_info(self.handle, info))
+        return info
+
+    def free_bytes(self) -> int:
+        return int(self._info().free_bytes)
+
+    def synchronize(self) -> None:
+        Event(self).record().wait()
+
+    def close(self) -> None:
+        if self.handle is not None:
+            for resource in list(self._resources):
+                resource.release()
+            library().ninfer_device_close(self.handle)
+            self.handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Resource:
+    """Something native that ends when it is released or collected, or at the latest with its device."""
+
+    def __init__(self, device: Device, destroy: Callable[..., object], *arguments: object) -> None:
+        self.device = device
+        self.release = weakref.finalize(self, destroy, *arguments)
+        self.release.atexit = False  # a daemon thread may still be using it
+        device._resources.add(self)
+
+
+class Event(Resource):
+    """A mark in the device's queue."""
+
+    def __init__(self, device: Device) -> None:
+        created = ffi.new("NinferEvent**")
+        check(library().ninfer_event_create(device.handle, created))
+        self._handle = created[0]
+        super().__init__(device, library().ninfer_event_destroy, self._handle)
+
+    def record(self) -> Self:
+        check(library().ninfer_event_record(self._handle))
+        return self
+
+    def wait(self) -> None:
+        """Blocks, without the interpreter lock, until the queue has passed the mark."""
+        check(library().ninfer_event_wait(self._handle))
+
+    def seconds_since(self, earlier: "Event") -> float:
+        seconds = ffi.new("double*")
+        check(library().ninfer_event_seconds_between(earlier._handle, self._handle, seconds))
+        return float(seconds[0])

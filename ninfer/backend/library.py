@@ -1,0 +1,52 @@
+"""Opens libninfer.so through cffi, which reads the library's own headers."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import cffi
+
+from ..errors import DeviceError
+
+_HERE = Path(__file__).parent
+_CHECKOUT = _HERE.parents[1] / "native"
+
+
+def _declarations() -> str:
+    # A wheel carries the headers and the library in this package; a checkout has them under native/.
+    folder = _HERE if (_HERE / "ninfer.h").exists() else _CHECKOUT / "include"
+    text = "".join((folder / name).read_text() for name in ("ninfer.h", "ninfer_ops.h"))
+    return re.sub(r"^#.*$", "", text, flags=re.MULTILINE)
+
+
+ffi = cffi.FFI()
+ffi.cdef(_declarations())
+
+# The headers' enumerators. They need no library, so the process itself stands in for one.
+constants: Any = ffi.dlopen(None)
+
+
+@functools.cache
+def library() -> Any:
+    packaged = _HERE / "libninfer.so"
+    path = os.environ.get("NINFER_LIBRARY") or (packaged if packaged.exists() else _CHECKOUT / "build/libninfer.so")
+    try:
+        return ffi.dlopen(str(path))
+    except OSError as error:
+        raise DeviceError(f"cannot load the native library; reinstall NInfer to build it ({error})") from error
+
+
+def check(status: int) -> None:
+    if status:
+        raise DeviceError(text_of(library().ninfer_last_error()))
+
+
+def text_of(characters: Any) -> str:
+    value = ffi.string(characters)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def pointer(address: int) -> Any:
+    return ffi.cast("void*", address)

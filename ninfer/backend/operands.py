@@ -1,0 +1,170 @@
+"""The groups of tensors that ops take. Each mirrors a struct in ninfer_ops.h, which says what the fields mean."""
+
+import enum
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from .library import constants, ffi, library
+from .memory import BF16, Arena, Tensor, struct_dtype
+
+PAGE_TOKENS: int = constants.NINFER_PAGE_TOKENS
+INTERLEAVE_ROWS: int = constants.NINFER_INTERLEAVE_ROWS
+DELTA_HEAD_SIZE: int = constants.NINFER_DELTA_HEAD_SIZE
+CONV_WIDTH: int = constants.NINFER_CONV_WIDTH
+OUTPUT_RING: int = constants.NINFER_OUTPUT_RING
+
+LANE = struct_dtype("NinferLane")
+SEQUENCE = struct_dtype("NinferSequence")
+ROW = struct_dtype("NinferRow")
+SIGNAL = struct_dtype("NinferSignal")
+
+Fields = dict[str, object]
+
+
+def pointer_or_null(tensor: Tensor | None) -> object:
+    return tensor.pointer if tensor else ffi.NULL
+
+
+class Format(enum.IntEnum):
+    BF16 = constants.NINFER_BF16
+    FP8 = constants.NINFER_FP8
+    NVFP4 = constants.NINFER_NVFP4
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Weights in the device's own layout."""
+
+    data: Tensor
+    format: Format
+    outputs: int
+    inputs: int
+
+    @classmethod
+    def reserve(cls, arena: Arena, format: Format, outputs: int, inputs: int) -> Self:
+        nbytes = library().ninfer_matrix_bytes(arena.device.handle, format, outputs, inputs)
+        return cls(arena.reserve((nbytes,), np.uint8), format, outputs, inputs)
+
+    def fields(self) -> Fields:
+        return {"data": self.data.pointer, "format": self.format, "outputs": self.outputs, "inputs": self.inputs}
+
+
+@dataclass(frozen=True)
+class Slab:
+    """Rows of weights in checkpoint layout, on the device."""
+
+    format: Format
+    codes: Tensor  # [rows, inputs], or [rows, inputs / 2] for NVFP4
+    row_scales: Tensor
+    group_scales: Tensor | None = None
+
+    def fields(self) -> Fields:
+        rows, columns = self.codes.shape
+        return {
+            "codes": self.codes.pointer,
+            "group_scales": pointer_or_null(self.group_scales),
+            "row_scales": self.row_scales.pointer,
+            "format": self.format,
+            "rows": rows,
+            "inputs": columns * 2 if self.format is Format.NVFP4 else columns,
+        }
+
+
+@dataclass(frozen=True)
+class Batch:
+    sequences: Tensor  # of SEQUENCE
+    rows: Tensor  # of ROW
+    page_tables: Tensor  # int32 [slots, pages]
+    width: int  # the rows of each sequence when decoding; 0 for a prefill
+
+    def fields(self) -> Fields:
+        return {
+            "sequences": self.sequences.pointer,
+            "sequence_count": self.sequences.shape[0],
+            "rows": self.rows.pointer,
+            "row_count": self.rows.shape[0],
+            "width": self.width,
+            "page_tables": self.page_tables.pointer,
+            "page_table_stride": self.page_tables.shape[1],
+        }
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """What each slot has seen and how it samples."""
+
+    lanes: Tensor  # of LANE
+    histories: Tensor  # int32 [slots, tokens]
+    counts: Tensor  # int32 [slots, token ids]
+    outputs: Tensor  # mapped int32 [slots, OUTPUT_RING]
+
+
+@dataclass(frozen=True)
+class Normed:
+    """Rows on their way through an RMSNorm: weighted, but not yet divided."""
+
+    values: Tensor
+    squares: Tensor
+
+    @classmethod
+    def reserve(cls, arena: Arena, rows: int, width: int) -> Self:
+        spans = -(-width // constants.NINFER_SQUARES_SPAN)
+        return cls(arena.reserve((rows, width), BF16), arena.reserve((rows, spans), np.float32))
+
+    def __getitem__(self, rows: slice) -> "Normed":
+        return Normed(self.values[rows], self.squares[rows])
+
+    def fields(self) -> Fields:
+        return {"values": self.values.pointer, "squares": self.squares.pointer}
+
+
+@dataclass(frozen=True)
+class Residual:
+    """The FP32 residual stream, and its copy for the next layer to read."""
+
+    values: Tensor
+    normed: Normed
+
+    @classmethod
+    def reserve(cls, arena: Arena, rows: int, width: int) -> Self:
+        return cls(arena.reserve((rows, width), np.float32), Normed.reserve(arena, rows, width))
+
+    def __getitem__(self, rows: slice) -> "Residual":
+        return Residual(self.values[rows], self.normed[rows])
+
+    def fields(self, norm_weight: Tensor) -> Fields:
+        return {"values": self.values.pointer, "norm_weight": norm_weight.pointer, "normed": self.normed.fields()}
+
+
+@dataclass(frozen=True)
+class Strided:
+    """One layer's part of every page or slot: the part in the first, and the distance to the next."""
+
+    first: Tensor
+    stride_bytes: int
+
+
+@dataclass(frozen=True)
+class AttentionHeads:
+    query_heads: int
+    kv_heads: int
+    head_size: int
+    frequencies: Tensor  # float32, one for each rotary pair
+    scale: float
+    gated: bool = False
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class DeltaHeads:
+    key_heads: int
+    value_heads: int
+    conv_weight: Tensor  # float32 [CONV_WIDTH, channels]
+    decay_rate: Tensor
+    dt_bias: Tensor
+    norm_weight: Tensor
+    eps: float

@@ -1,0 +1,1 @@
+"""Tokens in, tokens out: memory planning, scheduling and running steps."""
