@@ -47,6 +47,7 @@ ninfer::Op read_op(const char* name, const void* arguments) {
       {"NinferPack", read_as<NinferPack>},
       {"NinferQuantize", read_as<NinferQuantize>},
       {"NinferRandomFill", read_as<NinferRandomFill>},
+      {"NinferReadMemory", read_as<NinferReadMemory>},
       {"NinferBeginStep", read_as<NinferBeginStep>},
       {"NinferEmbed", read_as<NinferEmbed>},
       {"NinferMatmul", read_as<NinferMatmul>},

@@ -10,8 +10,9 @@
 
 namespace ninfer {
 
-using Op = std::variant<NinferPack, NinferQuantize, NinferRandomFill, NinferBeginStep, NinferEmbed, NinferMatmul,
-                        NinferLastRows, NinferAttention, NinferDeltaRule, NinferSample, NinferPost, NinferWait>;
+using Op =
+    std::variant<NinferPack, NinferQuantize, NinferRandomFill, NinferReadMemory, NinferBeginStep, NinferEmbed,
+                 NinferMatmul, NinferLastRows, NinferAttention, NinferDeltaRule, NinferSample, NinferPost, NinferWait>;
 
 // An op with every choice made. Its scratch memory is its own only while it runs.
 struct Task {

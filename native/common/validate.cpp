@@ -42,6 +42,9 @@ void check(const NinferQuantize& op) {
 }
 
 void check(const NinferRandomFill& op) { require(op.count > 0, "there is nothing to fill"); }
+void check(const NinferReadMemory& op) {
+  require(op.bytes > 0 && op.bytes % 16 == 0, "reads are multiples of 16 bytes");
+}
 void check(const NinferBeginStep& op) { check(op.batch); }
 
 void check(const NinferEmbed& op) {

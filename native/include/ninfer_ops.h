@@ -70,6 +70,12 @@ typedef struct {
   float deviation;
 } NinferRandomFill;
 
+// Reads the bytes once and does nothing with them: the ceiling that benchmarks compare decoding with.
+typedef struct {
+  const void* source;
+  int64_t bytes;  // a multiple of 16
+} NinferReadMemory;
+
 // ---- Steps ----
 
 // How one slot samples, and how far it has come. The host writes it on admission; NinferSample advances it.

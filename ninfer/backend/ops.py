@@ -34,6 +34,10 @@ def random_fill(program: Program, target: Tensor, *, seed: int, deviation: float
     program.record("NinferRandomFill", target=target.pointer, count=count, first=first, seed=seed, deviation=deviation)
 
 
+def read_memory(program: Program, source: Tensor) -> None:
+    program.record("NinferReadMemory", source=source.pointer, bytes=source.nbytes)
+
+
 def begin_step(program: Program, batch: Batch, lanes: Lanes) -> None:
     program.record(
         "NinferBeginStep",
