@@ -1,0 +1,107 @@
+"""What the commands share: each flag is declared here once, and every command starts and fails the same way."""
+
+import argparse
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from typing import Literal
+
+from ..engine.options import EngineOptions
+from ..errors import NInferError, RequestError
+
+BUDGET_VARIABLE = "NINFER_VRAM_BUDGET_MIB"
+_UNITS = {"": 1, "b": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
+_LOG_LEVELS = {
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "critical": logging.CRITICAL,
+    "off": logging.CRITICAL + 1,
+}
+
+
+def size(text: str) -> int:
+    """Bytes, from a spelling such as 4096, 512MiB or 22.5GiB."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([a-z]*)", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 512MiB or 24GiB")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def positive(text: str) -> int:
+    if count(text) == 0:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def _positive_or_auto(text: str) -> int | None:
+    return None if text == "auto" else positive(text)
+
+
+def _device(text: str) -> Literal["auto", "cpu"] | int:
+    if text.isdecimal():
+        return int(text)
+    if text not in ("auto", "cpu"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, cpu or the number of a GPU")
+    return "auto" if text == "auto" else "cpu"
+
+
+def add_engine_options(parser: argparse.ArgumentParser, *, lanes: int = 1, queue: int | None = None) -> None:
+    """Add MODEL, --log-level, and a flag for each field of EngineOptions."""
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face folder, a hub id, or random:SHAPE[:FORMAT]")
+    parser.add_argument("--log-level", choices=_LOG_LEVELS, default="info", help="default: info")
+    add = parser.add_argument_group("engine").add_argument
+    add("--device", type=_device, metavar="auto|cpu|N", help="default: a GPU if there is one")
+    add("--quantize", choices=("nvfp4", "fp8"), help="convert BF16 weights while loading")
+    add("--max-context", type=_positive_or_auto, metavar="N", help="tokens a request (default: the most that fits)")
+    add("--kv-capacity", type=_positive_or_auto, metavar="N", help="tokens in the pool that all lanes share")
+    add("--max-concurrency", type=positive, metavar="N", help=f"lanes: requests that run at once (default: {lanes})")
+    add("--max-pending-requests", type=count, metavar="N", help=f"requests that may wait (default: {queue or 'any'})")
+    add("--prefill-chunk", type=_positive_or_auto, metavar="N", help="prompt tokens read in one step")
+    add("--vram-budget", type=size, metavar="SIZE", help="device memory to stay within (default: all that is free)")
+    add("--memory-headroom", type=size, metavar="SIZE", help="device memory left out of the plan (default: 512MiB)")
+    add("--cuda-graph", action=argparse.BooleanOptionalAction, help="replay decode steps as graphs (default: on)")
+    add("--portable-kernels", action=argparse.BooleanOptionalAction, help="use only the kernels that every GPU runs")
+    add("--threads", type=_positive_or_auto, metavar="N", help="threads of the CPU backend")
+    parser.set_defaults(max_concurrency=lanes, max_pending_requests=queue)
+
+
+def engine_options(args: argparse.Namespace) -> EngineOptions:
+    chosen = {field.name: getattr(args, field.name) for field in fields(EngineOptions)}
+    if args.vram_budget is None and (mebibytes := os.environ.get(BUDGET_VARIABLE)):
+        if not mebibytes.isdecimal():
+            raise RequestError(f"{BUDGET_VARIABLE} must be a whole number of MiB, not {mebibytes!r}", BUDGET_VARIABLE)
+        chosen["vram_budget"] = int(mebibytes) << 20
+    return EngineOptions(**{name: value for name, value in chosen.items() if value is not None})
+
+
+def run_command(
+    parser: argparse.ArgumentParser, body: Callable[[argparse.Namespace], None], argv: Sequence[str] | None = None
+) -> int:
+    """Parse the flags, log to stderr and run `body`. Return the exit status; a foreseen failure prints one line."""
+    args = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("ninfer").setLevel(_LOG_LEVELS[args.log_level])
+    try:
+        body(args)
+    except NInferError as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"{parser.prog}: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes stdout at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
