@@ -1,0 +1,138 @@
+// The CPU as a device: a queue whose thread leads a pool through the kernels of the best instruction set.
+#include "../common/device.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+#include "layout.h"
+#include "memory.h"
+#include "queue.h"
+#include "thread_pool.h"
+
+namespace ninfer::cpu {
+
+// plan.cpp and the kernels are compiled into each of these namespaces.
+using Planner = Task(const Op& op, ThreadPool& pool);
+namespace baseline {
+Planner plan_op;
+}
+namespace avx2 {
+Planner plan_op;
+}
+namespace avx512 {
+Planner plan_op;
+}
+
+namespace {
+
+struct InstructionSet {
+  const char* device_name;
+  Planner* plan;
+};
+
+InstructionSet best_instruction_set([[maybe_unused]] bool portable) {
+#ifdef __x86_64__
+  if (!portable && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return {"CPU (AVX-512)", avx512::plan_op};
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {"CPU (AVX2)", avx2::plan_op};
+#endif
+  return {"CPU", baseline::plan_op};
+}
+
+class CpuEvent final : public Event {
+ public:
+  explicit CpuEvent(Queue& queue) : queue_(queue) {}
+
+  void record() override {
+    ticket_ = queue_.push([passed = passed_] { *passed = Clock::now(); });
+  }
+
+  void wait() override {
+    queue_.wait(ticket_);
+    queue_.check();
+  }
+
+  double seconds_since(const Event& earlier) const override {
+    return std::chrono::duration<double>(*passed_ - *static_cast<const CpuEvent&>(earlier).passed_).count();
+  }
+
+ private:
+  Queue& queue_;
+  int64_t ticket_ = 0;
+  std::shared_ptr<Clock::time_point> passed_ = std::make_shared<Clock::time_point>();  // may outlive the event
+};
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(const NinferDeviceOptions& options)
+      : instructions_(best_instruction_set(options.portable)), pool_(std::max(options.processors, 1)) {}
+
+  NinferDeviceInfo info() override {
+    const MemorySize memory = memory_size();
+    NinferDeviceInfo info{{}, 0, pool_.threads(), memory.total_bytes, memory.free_bytes};
+    std::snprintf(info.name, sizeof info.name, "%s", instructions_.device_name);
+    return info;
+  }
+
+  void* allocate(NinferSpace, int64_t bytes) override { return map_pages(bytes); }
+
+  void free(NinferSpace, void* memory, int64_t bytes) override {
+    queue_.drain();
+    unmap_pages(memory, bytes);
+  }
+
+  void upload(void* target, const void* source, int64_t bytes) override {
+    // Weights wait their turn instead of being staged, or a fast reader would hold a second copy of the model.
+    constexpr int64_t kMostStagedBytes = 4 << 20;
+    if (bytes > kMostStagedBytes) queue_.drain();
+    const char* first = static_cast<const char*>(source);
+    if (queue_.idle()) {
+      std::copy_n(first, bytes, static_cast<char*>(target));
+    } else {
+      queue_.push([target, staged = std::vector(first, first + bytes)] {
+        std::ranges::copy(staged, static_cast<char*>(target));
+      });
+    }
+  }
+
+  void download(void* target, const void* source, int64_t bytes) override {
+    queue_.drain();
+    queue_.check();
+    std::memcpy(target, source, bytes);
+  }
+
+  void fill(void* target, uint8_t value, int64_t bytes) override {
+    queue_.push([=] { std::memset(target, value, bytes); });
+  }
+
+  std::unique_ptr<Event> create_event() override { return std::make_unique<CpuEvent>(queue_); }
+
+  int64_t matrix_bytes(NinferFormat format, int outputs, int inputs) const override {
+    return ceil_div(outputs, kPanelRows) * panel_bytes(format, inputs);
+  }
+
+  Task plan(const Op& op) override { return instructions_.plan(op, pool_); }
+
+  std::function<void()> link(std::vector<Task> tasks, void* scratch, bool) override {
+    return [this, scratch, shared = std::make_shared<const std::vector<Task>>(std::move(tasks))] {
+      queue_.push([scratch, shared] {
+        for (const Task& task : *shared) task.run(scratch);
+      });
+    };
+  }
+
+ private:
+  InstructionSet instructions_;
+  ThreadPool pool_;
+  Queue queue_;  // last, so that its jobs end before the pool does
+};
+
+}  // namespace
+}  // namespace ninfer::cpu
+
+std::unique_ptr<ninfer::Device> ninfer::open_cpu_device(const NinferDeviceOptions& options) {
+  return std::make_unique<cpu::CpuDevice>(options);
+}

@@ -1,0 +1,46 @@
+// One decoder for each weight format. It turns a column of kLanes rows of a block into floats, exactly, leaving out
+// only the row scales. `column` is a constant once the callers' loops are unrolled.
+#pragma once
+
+#include "layout.h"
+#include "simd.h"
+
+namespace ninfer::cpu::NINFER_ISA {
+
+// From the top byte of each lane. Its fields, moved into a float's, give the value / 2^120, subnormals included.
+inline Floats decode_e4m3(Words top_bytes) {
+  return std::bit_cast<Floats>(std::bit_cast<Words>(std::bit_cast<Ints>(top_bytes) >> 4) & 0x87F00000) * 0x1p120f;
+}
+
+// From the low nibble of each lane.
+inline Floats decode_e2m1(Words codes) {
+  static constexpr float kValues[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
+  // A shuffle ignores the index bits that it has no use for.
+  if constexpr (kLanes == 16) {
+    return __builtin_shuffle(load(kValues), codes);
+  } else if constexpr (kLanes == 8) {
+    // The low three bits pick the magnitude. They also come along with the sign bit, so the table cancels them.
+    const Words table = load_as<Words>(kValues) ^ load_widened("\0\1\2\3\4\5\6\7") << 28;
+    return std::bit_cast<Floats>(__builtin_shuffle(table, codes) ^ codes << 28);
+  } else {
+    Floats values;
+    for (int lane = 0; lane < kLanes; lane++) values[lane] = kValues[codes[lane] & 15];
+    return values;
+  }
+}
+
+inline Floats decode(const Bf16Block& block, int row, int column) {
+  const Words words = load_as<Words>(&block.words[column / 2][row]);
+  return std::bit_cast<Floats>(column % 2 ? words & 0xFFFF0000 : words << 16);
+}
+
+inline Floats decode(const Fp8Block& block, int row, int column) {
+  return decode_e4m3(load_as<Words>(&block.words[column / 4][row]) << (24 - column % 4 * 8));
+}
+
+inline Floats decode(const Nvfp4Block& block, int row, int column) {
+  const Floats scales = decode_e4m3(load_widened(&block.group_scales[row]) << 24);
+  return decode_e2m1(load_as<Words>(&block.words[column / 8][row]) >> (column % 8 * 4)) * scales;
+}
+
+}  // namespace ninfer::cpu::NINFER_ISA

@@ -1,0 +1,105 @@
+// The ops that make weights: packing into the layout of layout.h, quantizing, and random values.
+#include <algorithm>
+
+#include "formats.h"
+#include "kernels.h"
+
+namespace ninfer::cpu::NINFER_ISA {
+namespace {
+
+template <class Block>
+void pack_row(const NinferPack& op, int64_t slab_row) {
+  constexpr int kWords = std::extent_v<decltype(Block::words)>;
+  const int blocks = op.source.inputs / kBlockColumns;
+  const int matrix_row = packed_row(op, slab_row), row = matrix_row % kPanelRows;
+  const Panel<Block> panel(op.target, matrix_row / kPanelRows);
+  const uint32_t* words = static_cast<const uint32_t*>(op.source.codes) + slab_row * blocks * kWords;
+  panel.row_scales[row] = op.source.row_scales[slab_row];
+  for (int index = 0; index < blocks; index++) {
+    Block& block = panel.blocks[index];
+    for (int word = 0; word < kWords; word++) block.words[word][row] = *words++;
+    if constexpr (requires { block.group_scales; }) {
+      block.group_scales[row] = op.source.group_scales[slab_row * blocks + index];
+    }
+  }
+}
+
+// A small floating-point format without infinities.
+template <int kExponentBits, int kMantissaBits, int kLargestValue>
+struct Minifloat {
+  static constexpr float kLargest = kLargestValue;
+
+  // To nearest even, saturating.
+  static uint8_t encode(float value) {
+    constexpr int kDropped = 23 - kMantissaBits;
+    constexpr uint32_t kSmallestNormal = (129 - (1 << (kExponentBits - 1))) << 23;
+    const uint32_t bits = std::bit_cast<uint32_t>(value);
+    const uint32_t magnitude = std::min(bits & 0x7FFFFFFF, std::bit_cast<uint32_t>(kLargest));
+    // Adding a number whose last place is the format's step at this magnitude leaves the rounded count of steps.
+    const uint32_t binade = std::max(magnitude & 0x7F800000, kSmallestNormal);
+    const uint32_t rounder = binade + (kDropped << 23);
+    const uint32_t steps = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + std::bit_cast<float>(rounder));
+    return (steps - rounder + ((binade - kSmallestNormal) >> kDropped)) | bits >> 31 << (kExponentBits + kMantissaBits);
+  }
+};
+
+using E4m3 = Minifloat<4, 3, 448>;
+using E2m1 = Minifloat<2, 1, 6>;
+
+float largest_magnitude(const NinferBf16* values, int count) {
+  NinferBf16 largest = 0;
+  for (int i = 0; i < count; i++) largest = std::max<NinferBf16>(largest, values[i] & 0x7FFF);
+  return to_float(largest);
+}
+
+// Returns the group's scale.
+uint8_t quantize_group(const NinferBf16* values, float row_scale, uint8_t* pairs) {
+  const uint8_t group_scale = E4m3::encode(largest_magnitude(values, kBlockColumns) / (E2m1::kLargest * row_scale));
+  const float scale = decode_e4m3(Words{uint32_t(group_scale) << 24})[0] * row_scale;
+  const float divisor = scale > 0 ? scale : INFINITY;
+  uint8_t codes[kBlockColumns];
+  for (int i = 0; i < kBlockColumns; i++) codes[i] = E2m1::encode(to_float(values[i]) / divisor);
+  for (int i = 0; i < kBlockColumns / 2; i++) pairs[i] = codes[2 * i] | codes[2 * i + 1] << 4;
+  return group_scale;
+}
+
+void quantize_row(const NinferBf16* source, const NinferSlab slab, int64_t row) {
+  const int64_t first = row * slab.inputs, end = first + slab.inputs;
+  const float largest = largest_magnitude(source + first, slab.inputs);
+  const float range = slab.format == NINFER_FP8 ? E4m3::kLargest : E4m3::kLargest * E2m1::kLargest;
+  const float row_scale = slab.row_scales[row] = largest > 0 ? largest / range : 1.f;
+  uint8_t* codes = static_cast<uint8_t*>(slab.codes);
+  if (slab.format == NINFER_FP8) {
+    for (int64_t i = first; i < end; i++) codes[i] = E4m3::encode(to_float(source[i]) / row_scale);
+  } else {
+    for (int64_t i = first; i < end; i += kBlockColumns) {
+      slab.group_scales[i / kBlockColumns] = quantize_group(source + i, row_scale, codes + i / 2);
+    }
+  }
+}
+
+}  // namespace
+
+void run(const NinferPack& op, Context context) {
+  // A panel's rows share cache lines, so they stay on one thread.
+  context.pool.for_each(ceil_div(op.source.rows, kPanelRows), [&](int index) {
+    for (int row = index * kPanelRows; row < std::min(op.source.rows, (index + 1) * kPanelRows); row++) {
+      with_block_type(op.source.format, [&]<class Block>() { pack_row<Block>(op, row); });
+    }
+  });
+}
+
+void run(const NinferQuantize& op, Context context) {
+  context.pool.for_each(op.target.rows, [&](int row) { quantize_row(op.source, op.target, row); });
+}
+
+void run(const NinferRandomFill& op, Context context) {
+  constexpr int64_t kRun = 1 << 14;
+  context.pool.for_each(ceil_div(op.count, kRun), [op](int index) {
+    const int64_t end = std::min(op.count, (index + 1) * kRun);
+    for (int64_t i = index * kRun; i < end; i++)
+      op.target[i] = to_bf16(bell_noise(op.seed, op.first + i) * op.deviation);
+  });
+}
+
+}  // namespace ninfer::cpu::NINFER_ISA
