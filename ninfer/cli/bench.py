@@ -1,0 +1,136 @@
+"""ninfer-bench: prefill and decode speed through the real engine."""
+
+import argparse
+import json
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+from ..backend.operands import PAGE_TOKENS
+from ..engine.benchmark import SAMPLING, Benchmark, Decode, Prefill
+from ..engine.core import Core
+from ..engine.options import EngineOptions
+from ..engine.plan import size_text
+from ..weights.source import open_source
+from .options import add_engine_options, engine_options, positive, run_command
+
+log = logging.getLogger("ninfer")
+_FEWEST_RUNS = 3
+_SMALLEST_AUTOMATIC_CHUNK = 128
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    device: str
+    random_weights: bool
+    weight_bytes: dict[str, int]  # by format
+    kv_type: str
+    sampling: dict[str, float]
+    runs: int
+    decode_tokens: int  # of each lane in each run
+    read_ceiling: float  # bytes a second
+    prefill: list[Prefill]
+    decode: list[Decode]
+    other_memory: int | None  # bytes in use on a GPU beyond weights, KV and state
+    memory_growth: int | None  # how that changed after the start
+
+    def table(self) -> str:
+        weights = " + ".join(f"{size_text(nbytes)} {format}" for format, nbytes in self.weight_bytes.items())
+        lines = [
+            f"{self.model} on {self.device}",
+            f"{'Random weights' if self.random_weights else 'Weights'}: {weights}. KV: {self.kv_type}.",
+            f"Medians of {self.runs} runs after a warm-up, sampling included.",
+            f"Read ceiling: {self.read_ceiling / 1e9:,.0f} GB/s.",
+        ]
+        if self.other_memory is not None:
+            growth = f"changed by {self.memory_growth:+,} bytes" if self.memory_growth else "unchanged"
+            lines.append(f"Memory beyond weights, KV and state: {size_text(self.other_memory)}, {growth} since start.")
+        if self.prefill:
+            lines += ["", "Prefill   tokens       tok/s"]
+            lines += [f"{row.tokens:16,}{row.tokens_per_second:12,.0f}" for row in self.prefill]
+        if self.decode:
+            lines += ["", "Decode   context  lanes       tok/s  ms/round  GB read/token  of ceiling"]
+            lines += [
+                f"{row.context:16,}{row.lanes:7}{row.tokens_per_second:12,.1f}"
+                f"{1000 * row.lanes / row.tokens_per_second:10.2f}"
+                f"{row.bytes_per_token / 1e9:15.3f}{row.ceiling_share:12.0%}"
+                for row in self.decode
+            ]
+        return "\n".join(lines)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="ninfer-bench", description="Measure prefill and decode speed.")
+    add_engine_options(parser)
+    add = parser.add_argument_group(
+        "measurements", "A LIST is numbers with commas between them, or 'none'."
+    ).add_argument
+    add("--prefill", type=_numbers, default="1024,8192", metavar="LIST", help="prompt lengths (default: %(default)s)")
+    add("--depths", type=_numbers, default="1024", metavar="LIST", help="contexts to decode at (default: %(default)s)")
+    add("--lanes", type=_numbers, default="1,8", metavar="LIST", help="lanes at the first depth (default: %(default)s)")
+    add("--tokens", type=positive, default=64, metavar="N", help="tokens a lane decodes a run (default: %(default)s)")
+    add("--runs", type=_runs, default=_FEWEST_RUNS, metavar="N", help="runs after the warm-up (default: %(default)s)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    return run_command(parser, _run, argv)
+
+
+def _numbers(text: str) -> list[int]:
+    return [] if text == "none" else [positive(number) for number in text.split(",")]
+
+
+def _runs(text: str) -> int:
+    if positive(text) < _FEWEST_RUNS:
+        raise argparse.ArgumentTypeError(f"a median needs at least {_FEWEST_RUNS} runs")
+    return int(text)
+
+
+def _run(args: argparse.Namespace) -> None:
+    decodes = [(lanes, depth) for depth in args.depths[:1] for lanes in args.lanes]
+    decodes += [(1, depth) for depth in args.depths[1 if args.lanes else 0 :]]
+    source = open_source(args.model)
+    with Core(source, _sized(engine_options(args), args, decodes)) as core:
+        benchmark = Benchmark(core, args.runs)
+        before = benchmark.other_memory()
+        prefill, decode = [], []
+        for tokens in args.prefill:
+            log.info("Measuring prefill of %d tokens", tokens)
+            prefill.append(benchmark.prefill(tokens))
+        for lanes, depth in decodes:
+            log.info("Measuring decode of %d x %d tokens of context", lanes, depth)
+            decode.append(benchmark.decode(lanes, depth, args.tokens))
+        after = benchmark.other_memory()
+    report = Report(
+        model=source.name,
+        device=core.device.name,
+        random_weights=source.folder is None,
+        weight_bytes={format.name: nbytes for format, nbytes in sorted(core.plan.weights_by_format.items())},
+        kv_type="BF16",
+        sampling=asdict(SAMPLING),
+        runs=args.runs,
+        decode_tokens=args.tokens,
+        read_ceiling=benchmark.read_ceiling,
+        prefill=prefill,
+        decode=decode,
+        other_memory=after,
+        memory_growth=None if before is None or after is None else after - before,
+    )
+    print(json.dumps(asdict(report), indent=2) if args.json else report.table())
+
+
+def _sized(options: EngineOptions, args: argparse.Namespace, decodes: list[tuple[int, int]]) -> EngineOptions:
+    """Unless the flags say otherwise, just large enough for every measurement, so that one load serves them all."""
+    chunk = min(options.prefill_chunk or _SMALLEST_AUTOMATIC_CHUNK, _SMALLEST_AUTOMATIC_CHUNK)
+    needs = [(1, tokens + 1) for tokens in args.prefill or [1]]
+    for lanes, depth in decodes:
+        head_start = (lanes - 1) * (depth // chunk + 2)  # the first lane decodes while the others' prompts are read
+        needs.append((lanes, depth + head_start + (1 + args.runs) * args.tokens + 2))
+    context = options.max_context or max(tokens for _, tokens in needs)
+    pool = max(context, *(lanes * (tokens + PAGE_TOKENS) for lanes, tokens in needs))
+    most_lanes = max(options.max_concurrency, *(lanes for lanes, _ in needs))
+    return replace(options, max_context=context, kv_capacity=options.kv_capacity or pool, max_concurrency=most_lanes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

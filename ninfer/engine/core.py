@@ -1,0 +1,159 @@
+"""The engine's thread, and the door through which other threads reach it."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Self, TypeVar
+
+from ..errors import DeviceError, NInferError, OverloadedError
+from ..weights.source import Source
+from .job import Job
+from .options import EngineOptions
+from .request import Listener, TokenRequest, Update
+from .runner import Runner
+from .scheduler import Scheduler
+from .startup import load_model, open_device
+from .workspace import Workspace
+
+log = logging.getLogger("ninfer")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """`cancel()` frees the request's lane. Any thread may call it, at any time and more than once."""
+
+    cancel: Callable[[], None]
+
+
+class Core:
+    """Serves token requests from one model on one device. Tokens from `token_count` up are never drawn."""
+
+    def __init__(self, source: Source, options: EngineOptions, *, token_count: int | None = None) -> None:
+        self.device = open_device(options)
+        try:
+            self.plan, self._workspace = load_model(self.device, source, options, token_count)
+            self._runner = Runner(self._workspace, capture=options.cuda_graph)
+            self._runner.warm_up()
+        except BaseException:
+            self.device.close()
+            raise
+        self.max_context = self.plan.limits.context
+        self.token_count = self._workspace.lanes.counts.shape[1]
+        self._max_pending = options.max_pending_requests
+        self._scheduler = Scheduler(self.plan.limits)
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None ends the thread
+        self._lock = threading.Lock()  # guards the two below
+        self._unfinished: set[Job] = set()
+        self._refusal: str | None = None
+        self._thread = threading.Thread(target=self._serve, name="ninfer-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._refusal is None
+
+    @property
+    def running(self) -> int:
+        return min(len(self._scheduler.running), len(self._unfinished))
+
+    @property
+    def waiting(self) -> int:
+        return max(len(self._unfinished) - len(self._scheduler.running), 0)
+
+    def submit(self, request: TokenRequest, listener: Listener) -> Ticket:
+        """Unless this raises, the listener gets exactly one update with `finish`."""
+        job = Job.checked(request, listener, self.token_count, self.max_context)
+        with self._lock:
+            if self._max_pending is not None and len(self._unfinished) >= self.plan.limits.lanes + self._max_pending:
+                raise OverloadedError("Every lane and every place in the queue is taken. Try again later.")
+            self._post(partial(self._scheduler.add, job))
+            self._unfinished.add(job)
+        return Ticket(partial(self._inbox.put, partial(self._cancel, job)))
+
+    def inspect(self, function: Callable[[Workspace], T]) -> T:
+        """Runs `function` between two steps on the engine's thread, the only one that may use the device."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(function(self._workspace))
+            except Exception as error:
+                result.set_exception(error)
+
+        with self._lock:
+            self._post(run)
+        return result.result()
+
+    def close(self) -> None:
+        """Cancels every request and frees the device."""
+        with self._lock:
+            self._refusal = self._refusal or "the engine is closed"
+            self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        if self._refusal:
+            raise DeviceError(self._refusal)
+        self._inbox.put(command)
+
+    # ---- On the engine's thread ----
+
+    def _serve(self) -> None:
+        failure = None
+        try:
+            while self._obey(wait=not self._runner.busy and not self._unfinished):
+                self._turn()
+        except Exception as error:
+            failure = DeviceError(f"the engine has failed: {error}")
+            log.error("%s", failure, exc_info=not isinstance(error, NInferError))
+            with self._lock:
+                self._refusal = str(failure)
+        for job in list(self._unfinished):
+            self._deliver(job, job.update([], "error" if failure else "cancelled", failure))
+        while not self._inbox.empty():  # no caller of inspect() is left waiting
+            self._obey(wait=False)
+        self.device.close()
+
+    def _obey(self, *, wait: bool) -> bool:
+        """Carries out what other threads have asked for. False means that it is time to end."""
+        while wait or not self._inbox.empty():
+            command = self._inbox.get()
+            if command is None:
+                return False
+            command()
+            wait = False
+        return True
+
+    def _turn(self) -> None:
+        while self._runner.has_room and (step := self._scheduler.next_step()):
+            self._runner.launch(step)
+        if self._runner.busy:
+            for job, update in self._scheduler.complete(*self._runner.collect()):
+                self._deliver(job, update)
+
+    def _cancel(self, job: Job) -> None:
+        if job in self._unfinished:
+            self._scheduler.remove(job)
+            self._deliver(job, job.update([], "cancelled"))
+
+    def _deliver(self, job: Job, update: Update) -> None:
+        if update.finish:
+            with self._lock:
+                self._unfinished.remove(job)
+        try:
+            job.listener(update)
+        except Exception:
+            log.exception("A listener failed, so its request is cancelled")
+            self._inbox.put(partial(self._cancel, job))

@@ -1,0 +1,114 @@
+"""Divides the device's memory before anything is allocated."""
+
+from dataclasses import dataclass, replace
+
+from ..backend.device import Device
+from ..backend.operands import PAGE_TOKENS, Format
+from ..cache.pool import pages_for
+from ..errors import DeviceError, RequestError
+from ..models.decoder import Decoder
+from ..weights.loader import Loader
+from .options import EngineOptions
+from .scheduler import Limits
+from .workspace import Workspace
+
+_GPU_CHUNKS = (4096, 2048, 1024, 512, 256)  # the first that fits is taken
+_CPU_CHUNKS = (512, 256, 128)
+_SHORTEST_AUTOMATIC_CONTEXT = 4096
+_LARGEST_CUDA_CONTEXT = 768 << 20
+_DRIVER_GROWTH = 256 << 20  # for graphs, and for kernels, which are loaded on first use
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes."""
+
+    limits: Limits
+    weights: int
+    weights_by_format: dict[Format, int]
+    streamed_weights: int  # what every step reads
+    kv: int
+    state: int
+    buffers: int
+
+    def describe(self) -> list[str]:
+        limits = self.limits
+        formats = ", ".join(f"{size_text(n)} {format.name}" for format, n in sorted(self.weights_by_format.items()))
+        rows = [
+            ("weights", self.weights, formats),
+            ("KV cache", self.kv, f"{limits.pages * PAGE_TOKENS:,} tokens, at most {limits.context:,} a request"),
+            ("state", self.state, f"{limits.lanes} lane{'s' * (limits.lanes > 1)}"),
+            ("buffers", self.buffers, f"prefill in chunks of {limits.chunk:,}"),
+        ]
+        return [f"  {name:<8} {size_text(nbytes):>10}  {note}" for name, nbytes, note in rows]
+
+
+def size_text(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
+
+
+def plan_memory(model: Decoder, loader: Loader, options: EngineOptions, token_count: int) -> tuple[Plan, Workspace]:
+    """The most that the options ask for and the memory allows. Raises DeviceError if not even the least fits."""
+    device, weights = loader.arena.device, loader.arena.nbytes
+    usable = _usable_bytes(device, options)
+    context, fewest_pages, most_pages = _wishes(model, options)
+    automatic = _GPU_CHUNKS if device.is_gpu else _CPU_CHUNKS
+
+    for chunk in [options.prefill_chunk] if options.prefill_chunk else automatic:
+        chunk = min(chunk, most_pages * PAGE_TOKENS)
+        limits = Limits(options.max_concurrency, context, fewest_pages, chunk, min(chunk, automatic[0] // 4))
+        least = Workspace(device, model, limits, token_count)
+        spare = usable - weights - least.arena.nbytes
+        if spare >= 0:
+            break
+    else:
+        raise DeviceError(
+            f"the model does not fit on {device.name}: it needs {size_text(usable - spare)} and "
+            f"{size_text(max(usable, 0))} is usable, {size_text(-spare)} too little; "
+            f"try {', '.join(_remedies(loader, options))}"
+        )
+
+    pages = min(most_pages, fewest_pages + spare // max(least.pages.block_bytes, 1))
+    limits = replace(limits, pages=pages, context=min(context, pages * PAGE_TOKENS))
+    workspace = least if limits == least.limits else Workspace(device, model, limits, token_count)
+    kv, state = pages * workspace.pages.block_bytes, limits.lanes * workspace.slots.block_bytes
+    buffers = workspace.arena.nbytes - kv - state
+    return Plan(limits, weights, dict(loader.bytes_by_format), model.streamed_bytes, kv, state, buffers), workspace
+
+
+def _usable_bytes(device: Device, options: EngineOptions) -> int:
+    free = device.free_bytes()
+    usable = free - options.memory_headroom
+    if options.vram_budget is not None:
+        # The driver does not say how much of the memory in use is this process's context, and how much is others'.
+        context = min(device.total_bytes - free, _LARGEST_CUDA_CONTEXT) if device.is_gpu else 0
+        usable = min(usable, options.vram_budget - context)
+    return usable - (_DRIVER_GROWTH if device.is_gpu else 0)
+
+
+def _wishes(model: Decoder, options: EngineOptions) -> tuple[int, int, int]:
+    """The longest context that is wanted, and the fewest and the most pages."""
+    context = options.max_context or min(model.max_positions, options.kv_capacity or model.max_positions)
+    if context > model.max_positions:
+        raise RequestError(f"--max-context {context} exceeds the model's limit of {model.max_positions}", "max_context")
+    most = options.max_concurrency * pages_for(context)
+    if options.kv_capacity is None:
+        return context, pages_for(options.max_context or min(context, _SHORTEST_AUTOMATIC_CONTEXT)), most
+    if options.kv_capacity < context:
+        raise RequestError(f"--kv-capacity {options.kv_capacity} is less than --max-context {context}", "kv_capacity")
+    pages = min(most, pages_for(options.kv_capacity))
+    return context, pages, pages
+
+
+def _remedies(loader: Loader, options: EngineOptions) -> list[str]:
+    mostly_bf16 = loader.bytes_by_format[Format.BF16] > loader.arena.nbytes / 2
+    helps = {
+        "--quantize nvfp4": options.quantize == "fp8" or (mostly_bf16 and options.quantize is None),
+        "a smaller --max-context": True,
+        "a smaller --kv-capacity": options.kv_capacity is not None,
+        "a smaller --max-concurrency": options.max_concurrency > 1,
+        "a smaller --prefill-chunk": options.prefill_chunk is not None,
+        "a larger --vram-budget": options.vram_budget is not None,
+        "a smaller --memory-headroom": options.vram_budget is None and options.memory_headroom > 0,
+    }
+    return [remedy for remedy, applies in helps.items() if applies]

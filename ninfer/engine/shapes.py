@@ -1,0 +1,41 @@
+"""The batch shapes that programs are recorded for. A step runs in the smallest one that holds it."""
+
+from typing import NamedTuple
+
+from .scheduler import Limits
+
+_EXACT_LANES = 8
+# Kernels change strategy with the row count, so the largest prefill is not the most demanding in every respect.
+_TYPICAL_ROWS = (64, 256, 512)
+
+
+class Shape(NamedTuple):
+    rows: int
+    sequences: int
+    width: int  # as in Batch
+
+
+def decode_shape(limits: Limits, lanes: int) -> Shape:
+    if lanes > _EXACT_LANES:
+        lanes = min(_round_up(lanes, _EXACT_LANES), limits.lanes)
+    return Shape(lanes, lanes, 1)
+
+
+def prefill_shape(limits: Limits, rows: int, sequences: int) -> Shape:
+    """Padding is wasted work, so there are eight sizes to each doubling."""
+    rows = _round_up(rows, max(8, (1 << rows.bit_length()) // 16))
+    return Shape(min(rows, limits.chunk), min(1 << (sequences - 1).bit_length(), limits.lanes), 0)
+
+
+def decode_shapes(limits: Limits) -> list[Shape]:
+    return sorted({decode_shape(limits, lanes) for lanes in range(1, limits.lanes + 1)})
+
+
+def typical_prefill_shapes(limits: Limits) -> list[Shape]:
+    """Between them, these use every kernel, and the most scratch memory that any prefill does."""
+    row_counts = (*_TYPICAL_ROWS, limits.shared_chunk, limits.chunk)
+    return sorted({prefill_shape(limits, rows, sequences) for rows in row_counts for sequences in (1, limits.lanes)})
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,25 @@
+"""Picks the architecture that a config names."""
+
+from collections.abc import Callable
+
+from ..errors import ModelError
+from ..weights.loader import Loader
+from . import llama, qwen3, qwen3_5
+from .config import Config
+from .decoder import Decoder
+
+Builder = Callable[[Config, Loader], Decoder]
+
+_BUILDERS: dict[str, Builder] = {
+    "qwen3_5": qwen3_5.build,
+    "qwen3_5_text": qwen3_5.build,
+    "qwen3": qwen3.build,
+    "llama": llama.build,
+}
+
+
+def builder_for(config: Config) -> Builder:
+    model_type = str(config.get("model_type"))
+    if model_type not in _BUILDERS:
+        raise ModelError(f"unknown architecture '{model_type}'; NInfer runs {', '.join(_BUILDERS)}")
+    return _BUILDERS[model_type]

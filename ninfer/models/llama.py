@@ -1,0 +1,11 @@
+"""Llama, and the models that share its layout, such as SmolLM2."""
+
+from ..weights.loader import Loader
+from .config import Config
+from .decoder import Decoder
+from .parts import Parts
+
+
+def build(config: Config, loader: Loader) -> Decoder:
+    parts = Parts(config, loader)
+    return parts.decoder({"full_attention": parts.attention})

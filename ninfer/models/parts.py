@@ -1,0 +1,107 @@
+"""Builds the parts that the architectures have in common, from their usual names and config keys."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from ..backend.memory import Tensor
+from ..backend.operands import AttentionHeads
+from ..errors import ModelError
+from ..weights.loader import Loader
+from .config import Config, unsupported
+from .decoder import Decoder
+from .layers import Attention, Layer, Mlp
+from .rope import rope_frequencies
+
+_HEAD_SIZES = (64, 128, 256)
+
+
+class Parts:
+    def __init__(self, config: Config, loader: Loader, *, root: str = "model", zero_centred: bool = False) -> None:
+        config.choice("hidden_act", "silu", "swish")
+        for key in ("attention_bias", "mlp_bias", "use_sliding_window"):
+            config.choice(key, False)
+        self.config = config
+        self.loader = loader
+        self.hidden = config.size("hidden_size")
+        self.eps = config.number("rms_norm_eps", 1e-6)
+        self.depth = config.size("num_hidden_layers")
+        self._root = root
+        self._norm_offset = float(zero_centred)
+
+    def norm(self, module: str, width: int) -> Tensor:
+        return self.loader.constant(self.loader.checkpoint.array(f"{module}.weight", (width,)) + self._norm_offset)
+
+    def attention(self, block: str, *, head_norms: bool = False, gated: bool = False) -> Attention:
+        module, size = f"{block}.self_attn", self._head_size
+        query_heads, kv_heads = self.grouped_heads("num_attention_heads", "num_key_value_heads")
+        outputs = {
+            f"{module}.q_proj": query_heads * size * (2 if gated else 1),
+            f"{module}.k_proj": kv_heads * size,
+            f"{module}.v_proj": kv_heads * size,
+        }
+        heads = AttentionHeads(
+            query_heads,
+            kv_heads,
+            size,
+            self._frequencies,
+            scale=size**-0.5,
+            gated=gated,
+            query_norm=self.norm(f"{module}.q_norm", size) if head_norms else None,
+            key_norm=self.norm(f"{module}.k_norm", size) if head_norms else None,
+            eps=self.eps,
+        )
+        return Attention(
+            norm=self.norm(f"{block}.input_layernorm", self.hidden),
+            eps=self.eps,
+            project=self.loader.joined(outputs, self.hidden),
+            out=self.loader.linear(f"{module}.o_proj", self.hidden, query_heads * size),
+            heads=heads,
+        )
+
+    def mlp(self, block: str) -> Mlp:
+        module, width = f"{block}.mlp", self.config.size("intermediate_size")
+        return Mlp(
+            norm=self.norm(f"{block}.post_attention_layernorm", self.hidden),
+            eps=self.eps,
+            project=[self.loader.interleaved(f"{module}.gate_proj", f"{module}.up_proj", width, self.hidden)],
+            out=self.loader.linear(f"{module}.down_proj", self.hidden, width),
+        )
+
+    def decoder(self, mixers: dict[str, Callable[[str], Layer]], layer_types: list[str] | None = None) -> Decoder:
+        """Each block is a mixer and an MLP. `mixers` builds one, from its block's name, for each type of layer."""
+        kinds = self.config.get("layer_types", layer_types or ["full_attention"] * self.depth)
+        if not isinstance(kinds, list) or len(kinds) != self.depth:
+            raise ModelError(f"config.json: layer_types must list {self.depth} layers")
+        layers: list[Layer] = []
+        for index, kind in enumerate(kinds):
+            if str(kind) not in mixers:
+                raise unsupported(f"layer_types[{index}]", kind, *mixers)
+            block = f"{self._root}.layers.{index}"
+            layers += [mixers[kind](block), self.mlp(block)]
+
+        tokens = self.config.size("vocab_size")
+        embedding = self.loader.table(f"{self._root}.embed_tokens", tokens, self.hidden)
+        head = (
+            embedding if self.config.get("tie_word_embeddings") else self.loader.table("lm_head", tokens, self.hidden)
+        )
+        norm = self.norm(f"{self._root}.norm", self.hidden)
+        return Decoder(embedding, layers, norm, self.eps, head, self.config.size("max_position_embeddings"))
+
+    def grouped_heads(self, many_key: str, few_key: str) -> tuple[int, int]:
+        """Two head counts, of which the second is shared out among the first."""
+        many = self.config.size(many_key)
+        few = self.config.size(few_key, many)
+        if many % few:
+            raise ModelError(f"config.json: {many_key} ({many}) must be a multiple of {few_key} ({few})")
+        return many, few
+
+    @cached_property
+    def _head_size(self) -> int:
+        size = self.config.size("head_dim", self.hidden // self.config.size("num_attention_heads"))
+        if size not in _HEAD_SIZES:
+            raise unsupported("head_dim", size, *_HEAD_SIZES)
+        return size
+
+    @cached_property
+    def _frequencies(self) -> Tensor:
+        return self.loader.constant(rope_frequencies(self.config, self._head_size))

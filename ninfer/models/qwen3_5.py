@@ -1,0 +1,55 @@
+"""Qwen3.5, 3.6 and 3.8, dense: Gated DeltaNet, with gated attention in every fourth block."""
+
+from functools import partial
+
+import numpy as np
+
+from ..backend.operands import CONV_WIDTH, DELTA_HEAD_SIZE, DeltaHeads
+from ..weights.loader import Loader
+from .config import Config
+from .decoder import Decoder
+from .layers import DeltaNet
+from .parts import Parts
+
+
+def build(config: Config, loader: Loader) -> Decoder:
+    config.choice("attn_output_gate", True)
+    config.choice("output_gate_type", "swish", "silu")
+    config.choice("linear_conv_kernel_dim", CONV_WIDTH)
+    config.choice("linear_key_head_dim", DELTA_HEAD_SIZE)
+    config.choice("linear_value_head_dim", DELTA_HEAD_SIZE)
+
+    multimodal = "model.language_model.embed_tokens" in loader.checkpoint
+    parts = Parts(config, loader, root="model.language_model" if multimodal else "model", zero_centred=True)
+    interval = config.size("full_attention_interval", 4)
+    return parts.decoder(
+        {
+            "linear_attention": partial(_delta_net, parts),
+            "full_attention": partial(parts.attention, head_norms=True, gated=True),
+        },
+        ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(parts.depth)],
+    )
+
+
+def _delta_net(parts: Parts, block: str) -> DeltaNet:
+    module, loader, read = f"{block}.linear_attn", parts.loader, parts.loader.checkpoint.array
+    value_heads, key_heads = parts.grouped_heads("linear_num_value_heads", "linear_num_key_heads")
+    values = value_heads * DELTA_HEAD_SIZE
+    channels = 2 * key_heads * DELTA_HEAD_SIZE + values
+    outputs = {"qkv": channels, "z": values, "a": value_heads, "b": value_heads}
+    heads = DeltaHeads(
+        key_heads,
+        value_heads,
+        conv_weight=loader.constant(read(f"{module}.conv1d.weight", (channels, 1, CONV_WIDTH))[:, 0].T),
+        decay_rate=loader.constant(np.exp(read(f"{module}.A_log", (value_heads,)))),
+        dt_bias=loader.constant(read(f"{module}.dt_bias", (value_heads,))),
+        norm_weight=loader.constant(read(f"{module}.norm.weight", (DELTA_HEAD_SIZE,))),  # not zero-centred
+        eps=parts.eps,
+    )
+    return DeltaNet(
+        norm=parts.norm(f"{block}.input_layernorm", parts.hidden),
+        eps=parts.eps,
+        project=loader.joined({f"{module}.in_proj_{name}": rows for name, rows in outputs.items()}, parts.hidden),
+        out=loader.linear(f"{module}.out_proj", parts.hidden, values),
+        heads=heads,
+    )

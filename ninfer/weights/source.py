@@ -1,0 +1,51 @@
+"""Turns the MODEL of a command line into a config and a checkpoint."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelError
+from .checkpoint import Checkpoint, StoredCheckpoint
+from .files import map_tensors, read_json
+from .random_model import RandomCheckpoint
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    config: dict[str, Any]
+    folder: Path | None  # None for a random model
+    open_checkpoint: Callable[[], Checkpoint]  # may download the weights
+
+
+def open_source(model: str) -> Source:
+    """`model` is a folder, a hub id, or random:SHAPE[:FORMAT]."""
+    if model.startswith("random:"):
+        checkpoint = RandomCheckpoint.named(model.removeprefix("random:"))
+        return Source(model, checkpoint.config(), None, lambda: checkpoint)
+    folder = Path(os.path.abspath(os.path.expanduser(model)))
+    if folder.is_dir():
+        config = read_json(folder / "config.json")
+        return Source(folder.name, config, folder, lambda: StoredCheckpoint(map_tensors(folder)))
+    if folder.exists():
+        raise ModelError(f"{model} is a file; give the folder that holds config.json and the safetensors files")
+    if _HUB_ID.fullmatch(model):
+        return _open_hub(model)
+    raise ModelError(f"{model} is not a folder, a hub id (OWNER/NAME) or random:SHAPE[:FORMAT]")
+
+
+def _open_hub(repository: str) -> Source:
+    from . import hub  # its client is slow to import
+
+    folder = hub.fetch_descriptions(repository)
+
+    def open_checkpoint() -> Checkpoint:
+        hub.fetch_weights(repository, folder)
+        return StoredCheckpoint(map_tensors(folder))
+
+    return Source(repository.partition("/")[2], read_json(folder / "config.json"), folder, open_checkpoint)
