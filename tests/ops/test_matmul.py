@@ -1,0 +1,204 @@
+"""The matmul in every format, with every epilogue, at the edges of both backends' tiles."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ninfer.backend import ops
+from ninfer.backend.memory import BF16
+from ninfer.backend.operands import Format, Normed
+
+from .compare import BF16_ROUNDING, FP32_ROUNDING, assert_poisoned, assert_same_bits, assert_within, poison
+from .reference import assert_normed_follows, norm_weight, normal, silu
+from .weights import empty_matrix, every_code, random_weights
+
+pytestmark = pytest.mark.matmul_devices
+
+EPS = 0.01
+ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 130, 300, 700]
+EPILOGUES = ["bf16", "fp32", "swiglu", "residual"]
+MOST_DECODE_ROWS = 64
+
+
+def cases(*columns):
+    """Readable ids for rows of parameters."""
+    return [pytest.param(*row, id="-".join(getattr(v, "name", str(v)) for v in row)) for row in columns]
+
+
+def product(device, x, w):
+    """x * W^T, and the error that the device's arithmetic may add to it."""
+    x = x.astype(np.float64)
+    y = x @ w.T
+    # Tensor cores truncate their FP32 sum once for every 16 columns.
+    allowed = (x.shape[1] / 16 + 16) * 2 * FP32_ROUNDING * (abs(x) @ abs(w).T)
+    if device.cublaslt and len(x) > MOST_DECODE_ROWS:
+        allowed += BF16_ROUNDING * (abs(y) + allowed)
+    return y, allowed
+
+
+def through_norm(rig, x, y, allowed):
+    """Gives x sums of squares, which need not be its own, and divides y as they ask."""
+    rows, inputs = x.shape
+    rng = np.random.default_rng(2)
+    squares = (rng.uniform(0, 1, (rows, -(-inputs // 128))) * rng.uniform(1, 500, (rows, 1))).astype(np.float32)
+    divisor = np.sqrt(squares.sum(axis=1, keepdims=True, dtype=np.float64) / inputs + EPS)
+    return Normed(x, rig.input(squares)), y / divisor, (allowed + 16 * FP32_ROUNDING * abs(y)) / divisor
+
+
+def through_swiglu(y, allowed):
+    def halves(values):
+        return values.reshape(len(values), -1, 2, 8).transpose(2, 0, 1, 3).reshape(2, len(values), -1)
+
+    (gate, up), (gate_error, up_error) = halves(y), halves(allowed)
+    out = silu(gate) * up
+    # The slope of silu is below 1.1. The last terms are for an approximate exponential.
+    return out, 1.1 * gate_error * (abs(up) + up_error) + abs(silu(gate)) * up_error + 1e-5 * abs(out) + 1e-20
+
+
+def check_residual(rig, x, matrix, y, allowed):
+    rng = np.random.default_rng(3)
+    before, weight = normal(rng, *y.shape, dtype=np.float32), norm_weight(rng, y.shape[1])
+    residual, next_norm = rig.residual(before), rig.input(weight)
+    allowed = allowed + 2 * FP32_ROUNDING * (abs(before) + abs(y))
+    for _ in rig.runs(lambda program: ops.add_linear(program, x, matrix, residual, next_norm)):
+        assert_within("residual [row, column]", residual.values.download(), before + y, allowed)
+        assert_normed_follows(residual, weight)
+
+
+def check_epilogue(rig, epilogue, x, matrices, y, allowed, normed=True):
+    x = rig.input(x)
+    if epilogue == "residual":
+        check_residual(rig, x, *matrices, y, allowed)
+        return
+    if normed:
+        x, y, allowed = through_norm(rig, x, y, allowed)
+    if epilogue == "swiglu":
+        y, allowed = through_swiglu(y, allowed)
+    if epilogue != "fp32":
+        allowed = allowed + BF16_ROUNDING * (abs(y) + allowed)
+    rows, columns = y.shape
+    out = rig.output((rows, columns // 8 * 8 + 8), np.float32 if epilogue == "fp32" else BF16)
+    op, weights = (ops.swiglu, matrices[0]) if epilogue == "swiglu" else (ops.linear, matrices)
+    for _ in rig.runs(lambda program: op(program, x, weights, out, eps=EPS)):
+        result = out.download()
+        assert_within("out [row, column]", result[:, :columns], y, allowed)
+        assert_poisoned("the columns past the matrix", result[:, columns:])
+
+
+def check(rig, epilogue, x, parts, normed=True):
+    y, allowed = product(rig.device, x, np.concatenate([part.values for part in parts]))
+    check_epilogue(rig, epilogue, x, [part.pack(rig) for part in parts], y, allowed, normed)
+
+
+# Epilogues take turns, so that each meets each format and each size of tile without the full product's cost.
+@pytest.mark.parametrize(
+    ("format", "rows", "epilogue"),
+    cases(*((format, rows, EPILOGUES[(format + i) % 4]) for format in Format for i, rows in enumerate(ROWS))),
+)
+def test_rows_at_tile_edges(rig, rng, format, rows, epilogue):
+    check(rig, epilogue, normal(rng, rows, 576), [random_weights(format, 208, 576)])
+
+
+@pytest.mark.parametrize(("format", "epilogue", "rows"), cases(*itertools.product(Format, EPILOGUES, [6, 270])))
+def test_activation_outliers(rig, rng, format, epilogue, rows):
+    x = normal(rng, rows, 256)
+    x[::2, 7], x[::3, 200] = 1e5, -1e5
+    check(rig, epilogue, x, [random_weights(format, 144, 256)], normed=False)
+
+
+@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "rows", "epilogue"),
+    [
+        (1, 16, 1, "fp32"),
+        (8, 16, 300, "bf16"),
+        (16, 16, 9, "swiglu"),
+        (16, 48, 3, "residual"),
+        (96, 5120, 2, "bf16"),
+        (96, 2064, 40, "residual"),
+        (576, 1536, 1, "residual"),
+        (4129, 144, 8, "fp32"),
+        (4129, 80, 260, "bf16"),
+    ],
+)
+def test_odd_shapes(rig, rng, format, outputs, inputs, rows, epilogue):
+    check(rig, epilogue, normal(rng, rows, inputs), [random_weights(format, outputs, inputs)])
+
+
+@pytest.mark.parametrize(("rows", "epilogue"), [(1, "bf16"), (20, "fp32"), (70, "bf16"), (290, "bf16"), (290, "fp32")])
+@pytest.mark.parametrize("sizes", [(256, 128, 48, 48), (131, 6, 3, 77), (5, 200)], ids=str)
+def test_joined_matrices_of_mixed_formats(rig, rng, sizes, rows, epilogue):
+    formats = itertools.cycle([Format.NVFP4, Format.FP8, Format.BF16])
+    parts = [random_weights(next(formats), size, 272, seed) for seed, size in enumerate(sizes)]
+    check(rig, epilogue, normal(rng, rows, 272), parts)
+
+
+@pytest.mark.parametrize(("format", "rows"), cases(*itertools.product([Format.FP8, Format.NVFP4], [4, 64, 512])))
+def test_every_code_and_scale_multiplies_exactly(rig, format, rows):
+    weights = every_code(format)
+    x = np.eye(256, dtype=BF16)[np.arange(rows) * 5 % 256]
+    check_epilogue(rig, "fp32", x, [weights.pack(rig)], x.astype(np.float64) @ weights.values.T, 0, normed=False)
+
+
+@pytest.mark.parametrize(("format", "rows"), cases(*itertools.product(Format, [2, 8, 17, MOST_DECODE_ROWS])))
+def test_a_row_ignores_the_other_rows(rig, rng, format, rows):
+    matrix = random_weights(format, 208, 2064).pack(rig)
+    x, alone = normal(rng, rows, 2064), poison((rows, 2064), BF16)
+    alone[rows // 2] = x[rows // 2]
+    pairs = [(rig.input(values), rig.output((rows, 208), np.float32)) for values in (x, alone)]
+    for _ in rig.runs(lambda program: [ops.linear(program, source, [matrix], out) for source, out in pairs]):
+        among_numbers, among_nans = (out.download()[rows // 2] for _, out in pairs)
+        assert np.isfinite(among_numbers).all()
+        assert_same_bits("the row among NaNs", among_nans, among_numbers)
+
+
+@pytest.mark.parametrize("rows", [1, 24, 300])
+def test_each_matmul_of_a_chain_sees_the_last_ones_result(rig, rng, rows):
+    """Ops share scratch, and the GPU starts one before the last has ended. Separate runs allow neither."""
+    up, down = (random_weights(Format.NVFP4, *shape).pack(rig) for shape in [(1024, 256), (256, 512)])
+    residual = rig.residual(normal(rng, rows, 256, dtype=np.float32))
+    hidden, weight = rig.variable(normal(rng, rows, 512)), rig.input(norm_weight(rng, 256))
+    steps = 4 * [
+        lambda program: ops.add_linear(program, hidden, down, residual, weight),
+        lambda program: ops.swiglu(program, residual.normed, up, hidden, eps=EPS),
+    ]
+    for step in steps:
+        rig.program(step).run()
+        rig.device.synchronize()
+    expected = residual.values.download()
+    assert np.isfinite(expected).all()
+    for _ in rig.runs(lambda program: [step(program) for step in steps]):
+        assert_same_bits("residual", residual.values.download(), expected)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("format", "outputs", "inputs", "epilogue", "rows"),
+    cases(
+        (Format.NVFP4, 34816, 5120, "swiglu", 1),
+        (Format.NVFP4, 34816, 5120, "swiglu", 260),
+        (Format.NVFP4, 5120, 17408, "residual", 8),
+        (Format.NVFP4, 5120, 17408, "residual", 64),
+        (Format.NVFP4, 248320, 5120, "fp32", 2),
+        (Format.FP8, 16480, 5120, "bf16", 32),
+        (Format.FP8, 5120, 6144, "residual", 260),
+        (Format.BF16, 14336, 5120, "bf16", 4),
+    ),
+)
+def test_shapes_of_the_27b(rig, rng, format, outputs, inputs, epilogue, rows):
+    if not rig.device.is_gpu:
+        pytest.skip("the CPU's tiles do not depend on the shape")
+    # The matrix repeats a slab, which keeps the reference cheap. A prime height shares no period with any tile.
+    weights = random_weights(format, 251, inputs)
+    matrix = empty_matrix(rig, format, outputs, inputs)
+    whole, rest = weights.slab(rig), weights[: outputs % 251].slab(rig)
+
+    def fill(program):
+        for first in range(0, outputs, 251):
+            ops.pack(program, whole if first + 251 <= outputs else rest, matrix, first)
+
+    rig.program(fill).run()
+    x = normal(rng, rows, inputs)
+    y, allowed = (part[:, np.arange(outputs) % 251] for part in product(rig.device, x, weights.values))
+    check_epilogue(rig, epilogue, x, [matrix], y, allowed)
