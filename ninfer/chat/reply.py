@@ -1,0 +1,40 @@
+"""The one event stream that every caller reads: deltas, the last of which carries the whole reply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    content: str
+    reasoning: str
+    finish_reason: Literal["stop", "length"]
+    stop_string: str | None  # the one that ended the reply, if any did
+    prompt_ids: Sequence[int] = field(repr=False)
+    output_ids: Sequence[int] = field(repr=False)  # up to and including the token that ended the reply
+    reasoning_tokens: int
+    prompt_seconds: float  # from admission to the first token
+    decode_seconds: float  # from the first token to the last
+
+    @property
+    def prompt_rate(self) -> float:
+        """Prompt tokens a second."""
+        return len(self.prompt_ids) / self.prompt_seconds if self.prompt_seconds else 0.0
+
+    @property
+    def decode_rate(self) -> float:
+        """Output tokens a second. The first is left out, because reading the prompt made it."""
+        return max(len(self.output_ids) - 1, 0) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Delta:
+    """New text. Where both kinds are present, the reasoning came first."""
+
+    reasoning: str = ""
+    content: str = ""
+    reply: Reply | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.reasoning or self.content or self.reply)

@@ -1,0 +1,99 @@
+"""The one request that the Python API, the command line and every HTTP protocol map to."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import RequestError
+
+Message = Mapping[str, Any]
+Tool = Mapping[str, Any]
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 1024
+
+_RANGES: dict[str, tuple[type, int, int]] = {
+    "max_tokens": (int, 0, 2**63 - 1),
+    "temperature": (float, 0, 2),
+    "top_k": (int, -1, 2**31 - 1),  # other servers spell "no limit" as -1
+    "top_p": (float, 0, 1),
+    "min_p": (float, 0, 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "seed": (int, -(2**63), 2**64 - 1),  # OpenAI's seeds are signed
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatOptions:
+    """How to answer. None leaves a field to the next in line: request, flags, then the model's own defaults.
+
+    The values come straight from callers and are checked here, so an instance is always valid.
+    """
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: Sequence[str] | None = None
+    enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
+    reasoning_effort: str | None = None
+
+    def __post_init__(self) -> None:
+        for field, (kind, low, high) in _RANGES.items():
+            _check_number(getattr(self, field), field, kind, low, high)
+        for field in ("enable_thinking", "preserve_thinking"):
+            if not isinstance(getattr(self, field), bool | None):
+                raise RequestError(f"{field} must be true or false", field)
+        if self.stop is not None:
+            object.__setattr__(self, "stop", _stop_strings(self.stop))
+        if self.reasoning_effort is not None:
+            self._apply_effort()
+
+    def over(self, defaults: "ChatOptions") -> "ChatOptions":
+        """These options, with the gaps filled from `defaults`."""
+        given = {field: value for field, value in vars(self).items() if value is not None}
+        return dataclasses.replace(defaults, **given)
+
+    def _apply_effort(self) -> None:
+        """An effort also decides whether to think. Settling that now keeps it ahead of any default."""
+        if self.reasoning_effort not in EFFORTS:
+            raise RequestError(f"reasoning_effort must be one of {', '.join(EFFORTS)}", "reasoning_effort")
+        thinks = self.reasoning_effort != "none"
+        if self.enable_thinking is None:
+            object.__setattr__(self, "enable_thinking", thinks)
+        elif self.enable_thinking and not thinks:
+            message = "reasoning_effort is none, but enable_thinking is true"
+            raise RequestError(message, "reasoning_effort", "conflicting_template_option")
+        if not thinks:
+            object.__setattr__(self, "reasoning_effort", None)
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatRequest:
+    """Messages and tools have OpenAI's shape. They can be large, so they are checked where they are rendered."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] | None = None
+    options: ChatOptions = dataclasses.field(default_factory=ChatOptions)
+
+
+def _check_number(value: Any, field: str, kind: type, low: int, high: int) -> None:
+    kinds = (int,) if kind is int else (int, float)
+    if value is not None and (isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high):
+        raise RequestError(f"{field} must be {'an integer' if kind is int else 'a number'} from {low} to {high}", field)
+
+
+def _stop_strings(value: object) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple) or len(stops) > MAX_STOPS:
+        raise RequestError(f"stop must be a string or a list of at most {MAX_STOPS} strings", "stop")
+    if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+        raise RequestError(f"each stop must be a string of 1 to {MAX_STOP_LENGTH} characters", "stop")
+    return tuple(stops)
