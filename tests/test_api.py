@@ -1,0 +1,122 @@
+"""The public API: over a scripted engine, and with a trained model on each backend."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ninfer
+from tests.chat.fakes import ScriptedCore, scripted, user, write_checkpoint
+
+
+@pytest.fixture
+def core():
+    return ScriptedCore("Hm</think>Hi<|im_end|>")
+
+
+@pytest.fixture
+def engine(tmp_path, core):
+    with scripted(core), ninfer.Engine(write_checkpoint(tmp_path)) as engine:
+        yield engine
+    assert core.closed
+
+
+async def collect(stream):
+    return [delta async for delta in stream]
+
+
+def test_the_three_ways_to_ask_agree(engine):
+    reply, deltas = engine.chat("Hello"), list(engine.stream([user("Hello")]))
+    assert (reply.reasoning, reply.content, reply.finish_reason) == ("Hm", "Hi", "stop")
+    assert deltas == [
+        ninfer.Delta(reasoning="H"),
+        ninfer.Delta(reasoning="m"),
+        ninfer.Delta(content="H"),
+        ninfer.Delta(content="i"),
+        ninfer.Delta(reply=reply),
+    ]
+    assert asyncio.run(collect(engine.stream_async("Hello"))) == deltas
+
+
+@pytest.mark.parametrize("closes", [True, False], ids=["closed", "dropped"])
+def test_leaving_a_stream_cancels_its_request(engine, core, closes):
+    stream = engine.stream("Hello")
+    next(stream)
+    submission = core.next_submission()
+    assert not submission.cancelled(wait=0)
+    if closes:
+        stream.close()
+    else:
+        del stream
+    assert submission.cancelled(wait=0)
+
+
+def test_dropping_an_async_stream_or_cancelling_its_task_cancels_its_request(engine, core):
+    async def scenario():
+        async for _ in engine.stream_async("Hello"):
+            break
+        assert await asyncio.to_thread(core.next_submission().cancelled)
+
+        core.script = None
+        task = asyncio.create_task(collect(engine.stream_async("Hello")))
+        submission = await asyncio.to_thread(core.next_submission)
+        task.cancel()
+        assert await asyncio.to_thread(submission.cancelled)
+
+    asyncio.run(scenario())
+
+
+def test_a_stop_string_frees_the_lane_at_once(engine, core):
+    stream = engine.stream("Hello", stop="Hi")
+    reply = next(delta.reply for delta in stream if delta.reply)
+    assert (reply.content, reply.stop_string) == ("", "Hi")
+    assert core.next_submission().cancelled(wait=0)
+
+
+def test_a_bad_option_is_refused(engine):
+    with pytest.raises(ninfer.RequestError, match="top_p"):
+        engine.chat("Hello", top_p=2)
+    with pytest.raises(TypeError, match="temprature"):
+        engine.chat("Hello", temprature=0)
+
+
+@pytest.fixture(scope="module")
+def trained(test_data, backend):
+    with ninfer.Engine(
+        test_data / "models/tiny-qwen3.5", device=backend, max_concurrency=4, max_context=2048
+    ) as engine:
+        yield engine
+
+
+@pytest.mark.parametrize("callers", [1, 9], ids=["alone", "batched"])
+def test_the_trained_model_gives_its_expected_tokens(test_data, trained, callers):
+    def answer(case):
+        return trained.chat(case["messages"], tools=case["tools"], enable_thinking=case["enable_thinking"], **greedy)
+
+    greedy = {"temperature": 0, "presence_penalty": 0, "max_tokens": 300}
+    cases = json.loads((test_data / "models/tiny-qwen3.5/expected.json").read_text())["cases"]
+    with ThreadPoolExecutor(callers) as pool:
+        replies = list(pool.map(answer, cases))
+    assert len(cases) == 9
+    for case, reply in zip(cases, replies, strict=True):
+        assert (reply.prompt_ids, reply.output_ids) == (case["prompt_ids"], case["output_ids"])
+        reasoning, _, content = case["output_text"].removesuffix("<|im_end|>").rpartition("\n</think>\n\n")
+        assert (reply.reasoning, reply.content, reply.finish_reason) == (reasoning, content, "stop")
+
+
+def test_a_seed_repeats_a_sampled_reply(trained):
+    def sample(seed):
+        prompt = "Write a Python function named parse."
+        return trained.chat(
+            prompt, enable_thinking=False, temperature=1.5, top_p=1, max_tokens=32, seed=seed
+        ).output_ids
+
+    assert sample(1) == sample(1) != sample(2)
+
+
+def test_a_closed_engine_refuses_requests(test_data, backend):
+    with ninfer.Engine(test_data / "models/tiny-qwen3.5", device=backend, max_context=256) as engine:
+        assert engine.max_context == 256
+    with pytest.raises(ninfer.NInferError, match="closed"):
+        engine.chat("Hello!")
