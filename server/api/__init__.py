@@ -1,0 +1,1 @@
+"""The routes. Each protocol maps to one ChatRequest, and from one stream of deltas."""
