@@ -103,7 +103,8 @@ class Tensor:
     def host_array(self) -> NDArray[Any]:
         """A mapped tensor's own memory, valid while its arena is."""
         assert self.arena.mapped and self.arena.live, "only committed mapped memory can be read in place"
-        return np.frombuffer(ffi.buffer(self.pointer, self.nbytes), np.uint8).view(self.dtype).reshape(self.shape)
+        memory: Any = ffi.buffer(self.pointer, self.nbytes)
+        return np.frombuffer(memory, np.uint8).view(self.dtype).reshape(self.shape)
 
     def _device(self) -> Any:
         assert self.arena.live, "the tensor's arena is not committed"
@@ -114,4 +115,4 @@ def struct_dtype(name: str) -> np.dtype[Any]:
     """The NumPy twin of a struct of scalars in the C headers."""
     struct = ffi.typeof(name)
     scalars = {"int32_t": np.int32, "uint32_t": np.uint32, "uint64_t": np.uint64, "float": np.float32}
-    return np.dtype([(field, scalars[member.type.cname]) for field, member in struct.fields], align=True)
+    return np.dtype([(field, scalars[member.type.cname]) for field, member in struct.fields or ()], align=True)
