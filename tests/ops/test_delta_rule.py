@@ -95,10 +95,11 @@ class Case:
 
         length = root_mean_square(raw, EPS)
         gain = self.norm_weight * silu(self.z[rows].astype(np.float64).reshape(raw.shape)) / length
-        # An error moves its own element, and through the norm the whole head.
-        moved = OUT_FACTOR * rounding * (raw_size + root_mean_square(raw_size, 0) * (1 + abs(raw) / length))
+        # An error moves its own element, and through the norm the whole head. Either bound comes to about eight
+        # deviations of the half-dozen roundings that a term goes through.
+        moved = 4 * rounding * (raw_size + root_mean_square(raw_size, 0) * (1 + abs(raw) / length))
         assert_within(f"{name}: out [row, head, i]", out, raw * gain, (moved + BF16_ROUNDING * abs(raw)) * abs(gain))
-        assert_within(f"{name}: state [head, value, key]", state, expected_state, STATE_FACTOR * rounding * state_size)
+        assert_within(f"{name}: state [head, value, key]", state, expected_state, 8 * rounding * state_size)
 
         kept = self.ring_rows(start + rows.stop - rows.start, TAIL + self.layout.width)
         assert_same_bits(f"{name}: ring, oldest first", ring[kept], self.history(slot, start, rows)[-len(kept) :])
@@ -120,9 +121,6 @@ class Case:
             assert_same_bits("the idle slot's state", states[idle], self.states[idle])
             assert_same_bits("the idle slot's ring", rings[idle], self.rings[idle])
 
-
-OUT_FACTOR = 4
-STATE_FACTOR = 8
 
 SEVERAL = Layout([(0, 33), (1, 1), (50, 70), (2, 2), (0, 1), (7, 64)], unused=2, padding=21)
 CASES = {

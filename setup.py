@@ -1,0 +1,68 @@
+"""Builds libninfer.so with native/Makefile, and ships it beside the binding. The rest is in pyproject.toml."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from setuptools import Distribution, find_namespace_packages, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+MAKE = ["make", "--silent", "--no-print-directory", "-C", "native"]
+DEPENDENCIES = [
+    "cffi>=1.17",
+    "httptools>=0.6",
+    "huggingface_hub>=1.0",
+    "Jinja2>=3.1.6",
+    "ml_dtypes>=0.5",
+    "numpy>=2.0",
+    "orjson>=3.10",
+    "tokenizers>=0.22",
+    "tqdm>=4.66",
+]
+CUDA_DEPENDENCIES = ["nvidia-cublas>=13,<14"]
+
+
+def make(*arguments: str) -> str:
+    if not shutil.which("make"):
+        raise SystemExit("NInfer needs make and g++ to build")
+    done = subprocess.run([*MAKE, *arguments], stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        raise SystemExit("the native library could not be built; the reason is above")
+    return done.stdout.strip()
+
+
+class BuildLibrary(build_ext):
+    def run(self) -> None:
+        if self.editable_mode:
+            make()
+            return
+        # A folder of its own, so that building a wheel for another GPU leaves a checkout's library alone.
+        make("BUILD=../build/native")
+        package = Path(self.build_lib, "ninfer", "backend")
+        package.mkdir(parents=True, exist_ok=True)
+        for file in (Path("build/native/libninfer.so"), *Path("native/include").glob("*.h")):
+            shutil.copy(file, package)
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class WheelForAnyPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+def packages(name: str, folder: str) -> list[str]:
+    return [name, *(f"{name}.{inner}" for inner in find_namespace_packages(folder, exclude=["*__pycache__"]))]
+
+
+setup(
+    packages=packages("ninfer", "ninfer") + packages("ninfer_server", "server"),
+    package_dir={"ninfer": "ninfer", "ninfer_server": "server"},
+    install_requires=DEPENDENCIES + (CUDA_DEPENDENCIES if make("print-architectures") else []),
+    distclass=NativeDistribution,
+    cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},
+)
