@@ -64,9 +64,7 @@ class Report:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ninfer-bench", description="Measure prefill and decode speed.")
     add_engine_options(parser)
-    add = parser.add_argument_group(
-        "measurements", "A LIST is numbers with commas between them, or 'none'."
-    ).add_argument
+    add = parser.add_argument_group("measurements", "A LIST is like 1,2,3, or 'none'.").add_argument
     add("--prefill", type=_numbers, default="1024,8192", metavar="LIST", help="prompt lengths (default: %(default)s)")
     add("--depths", type=_numbers, default="1024", metavar="LIST", help="contexts to decode at (default: %(default)s)")
     add("--lanes", type=_numbers, default="1,8", metavar="LIST", help="lanes at the first depth (default: %(default)s)")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..errors import RequestError
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -20,3 +22,8 @@ class EngineOptions:
     cuda_graph: bool = True
     portable_kernels: bool = False
     threads: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_context", "kv_capacity", "max_concurrency", "prefill_chunk", "threads"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise RequestError(f"{name} must be at least 1", name)

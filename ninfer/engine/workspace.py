@@ -28,9 +28,8 @@ class Workspace:
 
         self.pages = Layout(layer.paged_bytes for layer in model.layers)
         self.slots = Layout(layer.fixed_bytes for layer in model.layers)
-        self._states = list(
-            map(State, self.pages.reserve(arena, limits.pages), self.slots.reserve(arena, limits.lanes))
-        )
+        paged, fixed = self.pages.reserve(arena, limits.pages), self.slots.reserve(arena, limits.lanes)
+        self._states = list(map(State, paged, fixed))
 
         rows = max(limits.chunk, limits.lanes)
         self.activations = model.reserve_activations(arena, rows, limits.lanes)

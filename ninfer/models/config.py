@@ -31,6 +31,9 @@ class Config:
             values |= Config(nested)._values
         return type(self)(values)
 
+    def with_defaults(self, **defaults: Any) -> Self:
+        return type(self)(defaults | self._values)
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
 

@@ -81,9 +81,8 @@ class Parts:
 
         tokens = self.config.size("vocab_size")
         embedding = self.loader.table(f"{self._root}.embed_tokens", tokens, self.hidden)
-        head = (
-            embedding if self.config.get("tie_word_embeddings") else self.loader.table("lm_head", tokens, self.hidden)
-        )
+        tied = self.config.choice("tie_word_embeddings", False, True)
+        head = embedding if tied else self.loader.table("lm_head", tokens, self.hidden)
         norm = self.norm(f"{self._root}.norm", self.hidden)
         return Decoder(embedding, layers, norm, self.eps, head, self.config.size("max_position_embeddings"))
 

@@ -13,6 +13,7 @@ from .parts import Parts
 
 
 def build(config: Config, loader: Loader) -> Decoder:
+    config = config.with_defaults(partial_rotary_factor=0.25)
     config.choice("attn_output_gate", True)
     config.choice("output_gate_type", "swish", "silu")
     config.choice("linear_conv_kernel_dim", CONV_WIDTH)

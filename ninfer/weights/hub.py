@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from ..errors import ModelError
 from .files import INDEX, shard_names
@@ -23,7 +24,7 @@ _DESCRIPTIONS = [
 
 def fetch_descriptions(repository: str) -> Path:
     """Everything but the weights, so that an unusable model is refused before the long download."""
-    with _reporting(f"{repository} is not a folder, and cannot be fetched from the hub"):
+    with _reporting(f"{repository} is not a folder, and cannot be fetched from the hub"), disable_progress_bars():
         return Path(snapshot_download(repository, allow_patterns=_DESCRIPTIONS))
 
 

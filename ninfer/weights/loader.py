@@ -15,11 +15,9 @@ from ..backend.memory import Arena, Tensor
 from ..backend.operands import INTERLEAVE_ROWS, Format, Matrix
 from ..errors import ModelError
 from .checkpoint import Checkpoint
-from .matrices import NVFP4_GROUP, MatrixSource, Quantized, Staging, Stored, Widened
+from .matrices import NEVER_QUANTIZED, NVFP4_GROUP, MatrixSource, Quantized, Staging, Stored, Widened
 
 STAGING_BYTES = 32 << 20
-# Narrower projections, such as the delta rule's gates, save nothing by quantization and are sensitive to it.
-_FEWEST_QUANTIZED_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -58,14 +56,14 @@ class Loader:
 
     def joined(self, outputs: Mapping[str, int], inputs: int) -> list[Matrix]:
         """Projections of one input, by module. Neighbours of one format become one matrix."""
-        sources = [(self._narrowed(self._find(module, rows, inputs), rows), rows) for module, rows in outputs.items()]
+        sources = [(self._narrowed(name, self._find(name, rows, inputs)), rows) for name, rows in outputs.items()]
         return [self._stack(list(run), inputs) for _, run in groupby(sources, key=lambda pair: pair[0].format)]
 
     def interleaved(self, gate: str, up: str, outputs: int, inputs: int) -> Matrix:
         """The two halves of a SwiGLU as one matrix."""
         halves = [self._find(module, outputs, inputs) for module in (gate, up)]
         if halves[0].format is halves[1].format:
-            halves = [self._narrowed(half, outputs) for half in halves]
+            halves = list(map(self._narrowed, (gate, up), halves))
         else:
             halves = [Widened(half) if isinstance(half, Stored) else half for half in halves]
         matrix = self._reserve(halves[0].format, 2 * outputs, inputs)
@@ -94,8 +92,8 @@ class Loader:
             raise ModelError(f"{module} has {inputs} inputs; NInfer needs a multiple of {NVFP4_GROUP}")
         return self.checkpoint.matrix(module, outputs, inputs)
 
-    def _narrowed(self, source: MatrixSource, rows: int) -> MatrixSource:
-        if self._quantize is None or source.format is not Format.BF16 or rows < _FEWEST_QUANTIZED_ROWS:
+    def _narrowed(self, module: str, source: MatrixSource) -> MatrixSource:
+        if self._quantize is None or source.format is not Format.BF16 or module.endswith(NEVER_QUANTIZED):
             return source
         return Quantized(source, self._quantize)
 

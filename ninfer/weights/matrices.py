@@ -14,6 +14,7 @@ from ..backend.program import Program
 
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 NVFP4_GROUP = 16
+NEVER_QUANTIZED = ("in_proj_a", "in_proj_b")  # the delta rule's gates: tiny, and their errors accumulate in its state
 _E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..backend.operands import Format
 from ..errors import ModelError
-from .matrices import MatrixSource, Noise, Quantized
+from .matrices import NEVER_QUANTIZED, MatrixSource, Noise, Quantized
 
 
 class Shape(NamedTuple):
@@ -91,7 +91,7 @@ class RandomCheckpoint:
         return noise if format is Format.BF16 else Quantized(noise, format)
 
     def _format_of(self, module: str) -> Format:
-        if module.endswith(("in_proj_a", "in_proj_b")) or (module.endswith("embed_tokens") and not self.shape.tied):
+        if module.endswith(NEVER_QUANTIZED) or (module.endswith("embed_tokens") and not self.shape.tied):
             return Format.BF16
         if self.format != "mixed":
             return Format[self.format.upper()]
