@@ -1,0 +1,40 @@
+import json
+import statistics
+
+import pytest
+
+from ninfer.cli.bench import main
+
+SMALL = ["--prefill", "40,200", "--depths", "20,150", "--lanes", "1,3", "--tokens", "2"]
+
+
+def test_json_reports_every_measurement(backend, capsys):
+    assert main(["random:tiny:nvfp4", "--device", str(backend), "--json", *SMALL]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["random_weights"], report["kv_type"]) == (True, "BF16")
+    assert [row["tokens"] for row in report["prefill"]] == [40, 200]
+    assert [(row["lanes"], row["context"]) for row in report["decode"]] == [(1, 20), (3, 20), (1, 150)]
+    for row in report["prefill"] + report["decode"]:
+        assert len(row["runs"]) == 3
+        assert row["tokens_per_second"] == statistics.median(row["runs"]) > 0
+    alone, shared, deep = (row["bytes_per_token"] for row in report["decode"])
+    assert shared < alone
+    assert deep - alone == 130 * 2 * 256 * 2  # the keys and values of one head in one layer
+    assert (report["other_memory"] is None) == (backend == "cpu")
+
+
+def test_the_table_names_what_was_measured(capsys):
+    assert main(["random:tiny:fp8", "--device", "cpu", *SMALL, "--prefill", "none"]) == 0
+    table = capsys.readouterr().out
+    assert all(words in table for words in ("on CPU", "Random weights", "FP8", "KV: BF16", "of ceiling"))
+    assert "Prefill" not in table
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--max-context", "24"], "--max-context"), (["--vram-budget", "1MiB"], "does not fit")],
+)
+def test_a_measurement_that_cannot_be_made_fails_in_one_line(flags, cause, capsys):
+    assert main(["random:tiny", "--device", "cpu", "--log-level", "off", *SMALL, "--prefill", "none", *flags]) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert cause in line

@@ -1,0 +1,95 @@
+"""Planning allocates nothing, so these plan the real 27B."""
+
+import pytest
+
+from ninfer.backend.device import Device
+from ninfer.engine import startup
+from ninfer.engine.options import EngineOptions
+from ninfer.engine.plan import plan_memory
+from ninfer.engine.shapes import prefill_shape
+from ninfer.errors import DeviceError, RequestError
+from ninfer.models.architectures import builder_for
+from ninfer.models.config import Config
+from ninfer.weights.loader import Loader
+from ninfer.weights.source import open_source
+
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    with Device("cpu") as device:
+        device.free_bytes = lambda: 200 * GIB
+        yield device
+
+
+def planned(device, model="random:qwen3.8-27b:nvfp4", **options):
+    source = open_source(model)
+    config, loader = Config.of_text_model(source.config), Loader(device, source.open_checkpoint())
+    return plan_memory(builder_for(config)(config, loader), loader, EngineOptions(**options), 248077)
+
+
+def total(plan):
+    return plan.weights + plan.kv + plan.state + plan.buffers
+
+
+def test_with_memory_to_spare_every_lane_gets_the_models_context_and_no_more(cpu):
+    plan, _ = planned(cpu, max_concurrency=2)
+    assert plan.limits.context == 262144
+    assert plan.kv == 2 * 262144 * 64 * 1024
+    assert plan.state == 2 * (144 * 2**20 + 48 * 4 * 10240 * 2)
+
+
+@pytest.mark.parametrize("limit", [{"vram_budget": 22 * GIB}, {"memory_headroom": 178 * GIB}])
+def test_the_context_is_the_longest_that_fits(cpu, limit):
+    plan, _ = planned(cpu, max_concurrency=4, **limit)
+    assert 22 * GIB - (16 << 20) < total(plan) <= 22 * GIB
+    assert plan.limits.context == plan.limits.pages * 64 < 262144
+
+
+def test_the_automatic_chunk_shrinks_before_the_model_is_refused(cpu):
+    roomy, _ = planned(cpu, max_context=8192)
+    tight, _ = planned(cpu, max_context=8192, vram_budget=total(roomy) - 1)
+    assert tight.limits.chunk < roomy.limits.chunk
+    assert tight.limits.context == 8192
+
+
+def test_a_model_that_does_not_fit_says_by_how_much_and_what_helps(cpu):
+    options = {"model": "random:qwen3.8-27b", "max_context": 8192, "prefill_chunk": 256, "max_concurrency": 2}
+    needed = total(planned(cpu, kv_capacity=8192, **options)[0])
+    with pytest.raises(DeviceError, match=r"^the model does not fit.* 3\.00 GiB too little; try .*$") as refusal:
+        planned(cpu, vram_budget=needed - 3 * GIB, **options)
+    for flag in ("--quantize nvfp4", "--max-context", "--max-concurrency", "--vram-budget"):
+        assert flag in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "field"),
+    [
+        ({"max_context": 262145}, "max_context"),
+        ({"max_context": 4096, "kv_capacity": 2048}, "kv_capacity"),
+        ({"max_concurrency": 0}, "max_concurrency"),
+        ({"prefill_chunk": -1}, "prefill_chunk"),
+    ],
+)
+def test_impossible_options_are_refused(cpu, options, field):
+    with pytest.raises(RequestError) as refusal:
+        planned(cpu, **options)
+    assert refusal.value.field == field
+
+
+def test_the_scratch_memory_holds_every_prefill(backend):
+    with Device(backend) as device:
+        _, workspace = planned(device, "random:qwen3.5-0.8b:mixed", max_context=8192, max_concurrency=8)
+        limits = workspace.limits
+        shapes = {prefill_shape(limits, rows, count) for rows in range(1, limits.chunk + 1) for count in (1, 2, 4, 8)}
+        assert max(workspace.record(shape).scratch_bytes for shape in shapes) <= workspace.scratch.nbytes
+
+
+def test_auto_falls_back_to_the_cpu_but_a_named_gpu_must_exist(monkeypatch, caplog):
+    monkeypatch.setattr(startup, "cuda_device_count", lambda: 0)
+    with caplog.at_level("INFO", "ninfer"), startup.open_device(EngineOptions()) as device:
+        assert not device.is_gpu
+    assert "Using the CPU: there is no GPU 0" in caplog.text
+    with pytest.raises(DeviceError, match="there is no GPU 1"):
+        startup.open_device(EngineOptions(device=1))

@@ -1,0 +1,158 @@
+"""The scheduler against a pretend device, on which a token depends on everything that its slot's pages hold."""
+
+import zlib
+from collections import deque
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from ninfer.engine.job import Job
+from ninfer.engine.request import TokenRequest
+from ninfer.engine.scheduler import Limits, Scheduler
+
+PAGE = 64
+TOKENS = 250
+
+
+def next_token(history):
+    return zlib.crc32(bytes(history)) % TOKENS
+
+
+def make_job(length, max_tokens, context=10_000, stop=(), seed=0):
+    prompt = np.random.default_rng(seed).integers(TOKENS, size=length).tolist()
+    return Job.checked(TokenRequest(prompt, max_tokens=max_tokens, stop_tokens=frozenset(stop)), print, TOKENS, context)
+
+
+def output_alone(job):
+    history, output = job.prompt.tolist(), []
+    while len(output) < job.max_tokens and not job.stop_tokens.intersection(output):
+        output.append(next_token(history + output))
+    return output
+
+
+class PretendDevice:
+    """Runs a step as soon as it is queued, which is the worst case for results that are read late."""
+
+    def __init__(self, limits):
+        self.limits = limits
+        self.pages = np.zeros((limits.pages, PAGE), np.uint8)
+        self.tables = np.zeros((limits.lanes, -(-limits.context // PAGE)), int)
+        self.histories, self.processed, self.outputs = {}, {}, {}
+
+    def run(self, step):
+        assert 0 < sum(rows for _, rows in step.spans) <= (len(step.spans) if step.decode else self.limits.chunk)
+        for slot, job in step.admissions:
+            self.histories[slot], self.processed[slot] = [*job.prompt.tolist(), *job.output], 0
+        for slot, first, pages in step.new_pages:
+            self.tables[slot, first : first + len(pages)] = pages
+        for slot, rows in step.spans:
+            history, end = self.histories[slot], self.processed[slot] + rows
+            for position in range(self.processed[slot], end):
+                self.pages[self.tables[slot, position // PAGE], position % PAGE] = history[position]
+            self.processed[slot] = end
+            if end == len(history):
+                history.append(next_token(self.pages[self.tables[slot]].reshape(-1)[:end]))
+                self.outputs[slot, end % 4] = history[-1]  # a short ring, so that collisions are likely
+            assert len(history) <= self.limits.context
+
+    def results(self, step):
+        return [self.outputs[lane.slot, position % 4] for lane, position in step.draws]
+
+
+class Serving(RuleBasedStateMachine):
+    @initialize(lanes=st.integers(1, 4), context=st.integers(2, 300), spare=st.integers(0, 4), chunk=st.integers(8, 99))
+    def start(self, lanes, context, spare, chunk):
+        self.limits = Limits(lanes, context, -(-context // PAGE) + spare, chunk, chunk // 2)
+        self.scheduler = Scheduler(self.limits)
+        self.device = PretendDevice(self.limits)
+        self.in_flight = deque()
+        self.received = {}
+
+    @rule(length=st.integers(1, 140), max_tokens=st.none() | st.integers(0, 9), stop=st.sets(st.integers(0, 3)))
+    def submit(self, length, max_tokens, stop):
+        context = self.limits.context
+        job = make_job(min(length, context - 1), max_tokens, context, stop, seed=len(self.received))
+        self.received[job] = []
+        self.scheduler.add(job)
+
+    @precondition(lambda self: self.received)
+    @rule(data=st.data())
+    def cancel(self, data):
+        job = list(self.received)[data.draw(st.integers(0, len(self.received) - 1))]
+        self.scheduler.remove(job)
+        received = self.received.pop(job)
+        assert received == output_alone(job)[: len(received)]
+
+    @rule(turns=st.integers(1, 90), depth=st.integers(1, 3))
+    def turn(self, turns, depth):
+        for _ in range(turns):
+            while len(self.in_flight) < depth and (step := self.scheduler.next_step()):
+                self.device.run(step)
+                self.in_flight.append(step)
+                self.every_page_and_slot_has_one_owner()
+            assert self.in_flight or not self.received, "jobs are left, but nothing runs"
+            if self.in_flight:
+                step = self.in_flight.popleft()
+                for job, update in self.scheduler.complete(step, self.device.results(step)):
+                    self.received[job] += update.tokens
+                    if update.finish:
+                        assert self.received.pop(job) == output_alone(job)
+
+    @invariant()
+    def every_page_and_slot_has_one_owner(self):
+        lanes = self.scheduler.running.values()
+        pages = [page for lane in lanes for page in lane.pages]
+        assert sorted(pages + self.scheduler.pool._free) == list(range(self.limits.pages))
+        assert sorted([lane.slot for lane in lanes] + self.scheduler._free_slots) == list(range(self.limits.lanes))
+
+    def teardown(self):
+        if hasattr(self, "scheduler"):
+            self.turn(turns=2 * self.limits.context * len(self.received), depth=3)
+            assert not self.received
+            assert self.scheduler.pool.free == self.limits.pages
+
+
+TestServing = Serving.TestCase
+TestServing.settings = settings(max_examples=100, stateful_step_count=25, deadline=None)
+
+
+def scheduler_with(*jobs, pages=100):
+    scheduler = Scheduler(Limits(lanes=4, context=min(1000, pages * PAGE), pages=pages, chunk=100, shared_chunk=30))
+    for job in jobs:
+        scheduler.add(job)
+    return scheduler
+
+
+def test_prompts_share_a_step_and_then_take_turns_with_decoding_in_shorter_chunks():
+    scheduler = scheduler_with(make_job(150, 9), make_job(20, 9))
+    steps = [scheduler.next_step() for _ in range(8)]
+    assert [(step.decode, step.spans) for step in steps] == [
+        (False, [(1, 20), (0, 80)]),
+        (True, [(1, 1)]),
+        (False, [(0, 30)]),
+        (True, [(1, 1)]),
+        (False, [(0, 30)]),
+        (True, [(1, 1)]),
+        (False, [(0, 10)]),
+        (True, [(0, 1), (1, 1)]),
+    ]
+
+
+def test_decoding_tells_the_device_of_nothing_but_new_pages_and_stops_at_the_limit():
+    steps = list(iter(scheduler_with(make_job(60, 10)).next_step, None))
+    assert [position for step in steps for _, position in step.draws] == list(range(60, 70))
+    assert [step.new_pages for step in steps[1:]] == [[]] * 4 + [[(0, 1, [1])]] + [[]] * 4
+    assert not any(step.admissions for step in steps[1:])
+
+
+def test_the_youngest_pauses_once_and_waits_for_room():
+    old, young = make_job(10, 180), make_job(10, 180)
+    scheduler = scheduler_with(old, young, pages=4)
+    admitted = []
+    while step := scheduler.next_step():
+        admitted += [(job, len(job.output)) for _, job in step.admissions]
+        scheduler.complete(step, [7] * len(step.draws))
+    assert admitted == [(old, 0), (young, 0), (young, 2 * PAGE + 1 - 10)]
+    assert len(old.output) == len(young.output) == 180

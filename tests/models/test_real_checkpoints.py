@@ -1,0 +1,102 @@
+"""The published configs and tensor lists, without their weights."""
+
+import csv
+import json
+import re
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from ninfer.backend.operands import Format
+from ninfer.weights.checkpoint import StoredCheckpoint
+from ninfer.weights.random_model import RandomCheckpoint
+
+from .building import build
+
+DTYPES = {"BF16": ml_dtypes.bfloat16, "F32": np.float32, "U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}
+
+
+class Listing(dict):
+    """Tensors that take no memory, and that remember being read."""
+
+    def __init__(self, path):
+        self.read = set()
+        with path.open() as file:
+            for row in csv.DictReader(file, delimiter="\t"):
+                shape = [int(size) for size in row["shape"].split("x")]
+                self[row["name"]] = np.broadcast_to(np.ones((), DTYPES[row["dtype"]]), shape)
+
+    def __getitem__(self, name):
+        self.read.add(name)
+        return super().__getitem__(name)
+
+
+def config_of(test_data, name):
+    return json.loads((test_data / "data/models" / name / "config.json").read_text())
+
+
+def matrices(model):
+    layers = [matrix for layer in model.layers for matrix in (*layer.project, layer.out)]
+    return [(matrix.format, matrix.outputs, matrix.inputs) for matrix in (model.embedding, model.head, *layers)]
+
+
+def test_the_27b_uses_every_tensor_of_its_text_model(test_data):
+    tensors = Listing(test_data / "data/models/Qwen3.8-27B/tensors.tsv")
+    build(config_of(test_data, "Qwen3.8-27B"), StoredCheckpoint(tensors))
+    assert tensors.read == {name for name in tensors if not name.startswith(("model.visual.", "mtp."))}
+
+
+def test_unsloths_build_loads_and_is_what_mixed_imitates(test_data):
+    tensors = Listing(test_data / "data/models/unsloth-Qwen3.8-27B-NVFP4/tensors-excerpt.tsv")
+    # The excerpt has layers 0 and 11, which become a model of two layers, and lacks the final norm.
+    for name in [name for name in tensors if ".layers.11." in name]:
+        tensors[name.replace(".11.", ".1.")] = tensors.pop(name)
+    tensors["model.language_model.norm.weight"] = np.ones(5120, np.float32)
+    config = config_of(test_data, "unsloth-Qwen3.8-27B-NVFP4")
+    config["text_config"] |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+
+    model, _ = build(config, StoredCheckpoint(tensors))
+    assert tensors.read == {name for name in tensors if not re.search(r"\.(input_global|k|v)_scale$", name)}
+    assert matrices(model) == matrices(build(config, RandomCheckpoint.named("qwen3.8-27b:mixed"))[0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "published"),
+    [
+        ("qwen3.5-0.8b", "Qwen3.5-0.8B"),
+        ("qwen3.5-2b", "Qwen3.5-2B-Base"),
+        ("qwen3.5-27b", "Qwen3.5-27B"),
+        ("qwen3.6-27b", "nvidia-Qwen3.6-27B-NVFP4"),
+        ("qwen3.8-27b", "Qwen3.8-27B"),
+    ],
+)
+def test_random_shapes_are_the_published_ones(test_data, shape, published):
+    checkpoint = RandomCheckpoint.named(shape)
+    ours, real = (build(config, checkpoint)[0] for config in (checkpoint.config(), config_of(test_data, published)))
+    assert matrices(ours) == matrices(real)
+    assert (ours.head is ours.embedding, ours.max_positions) == (real.head is real.embedding, real.max_positions)
+    assert [(layer.paged_bytes, layer.fixed_bytes) for layer in ours.layers] == [
+        (layer.paged_bytes, layer.fixed_bytes) for layer in real.layers
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes"),
+    [
+        ("qwen3.5-0.8b:nvfp4", 0.42),
+        ("qwen3.5-2b", 3.76),
+        ("qwen3.5-4b", 8.41),
+        ("qwen3.5-9b", 15.87),
+        ("qwen3.8-27b", 51.25),
+        ("qwen3.8-27b:nvfp4", 14.45),
+        ("qwen3.8-27b:mixed", 19.10),
+    ],
+)
+def test_random_models_read_as_much_for_a_token_as_real_ones(name, gigabytes):
+    checkpoint = RandomCheckpoint.named(name)
+    bits = {Format.BF16: 16, Format.FP8: 8, Format.NVFP4: 4.5}
+    streamed = matrices(build(checkpoint.config(), checkpoint)[0])[1:]
+    assert sum(bits[format] / 8e9 * rows * columns for format, rows, columns in streamed) == pytest.approx(
+        gigabytes, abs=0.015
+    )
