@@ -156,3 +156,15 @@ def test_the_youngest_pauses_once_and_waits_for_room():
         scheduler.complete(step, [7] * len(step.draws))
     assert admitted == [(old, 0), (young, 0), (young, 2 * PAGE + 1 - 10)]
     assert len(old.output) == len(young.output) == 180
+
+
+def test_a_draw_from_before_a_pause_is_dropped_even_if_the_job_is_back():
+    old, young = make_job(PAGE, 9), make_job(10, 9)
+    scheduler = scheduler_with(old, young, pages=3)
+    stale = scheduler.next_step()
+    scheduler.pool.take(1)  # with the spare page gone, `old` grows at the expense of `young`
+    assert scheduler.next_step().spans == [(0, 1)]
+    scheduler.remove(old)
+    again = scheduler.next_step()
+    assert scheduler.complete(stale, [1, 2]) == []
+    assert [(job, update.tokens) for job, update in scheduler.complete(again, [3])] == [(young, [3])]
