@@ -115,8 +115,11 @@ def test_a_seed_repeats_a_sampled_reply(trained):
     assert sample(1) == sample(1) != sample(2)
 
 
-def test_a_closed_engine_refuses_requests(test_data, backend):
-    with ninfer.Engine(test_data / "models/tiny-qwen3.5", device=backend, max_context=256) as engine:
-        assert engine.max_context == 256
-    with pytest.raises(ninfer.NInferError, match="closed"):
-        engine.chat("Hello!")
+def test_closing_the_engine_ends_open_streams_and_refuses_new_ones(backend):
+    with ninfer.Engine("random:tiny", device=backend, max_context=65_536) as engine:
+        assert engine.max_context == 65_536
+        stream = engine.stream("Hello", seed=0)
+        assert next(stream).reasoning
+    for attempt in (stream, engine.stream("Hello"), engine.stream("long enough for the worker " * 1000)):
+        with pytest.raises(ninfer.NInferError, match="closed"):
+            list(attempt)

@@ -50,8 +50,8 @@ def assert_fails_in_one_line(capsys, arguments, *causes):
     ("arguments", "causes"),
     [
         (["/no/such/model"], ["/no/such/model"]),
-        (["random:qwen3.5-0.8b", "--chat-template", "/no/such.jinja"], ["/no/such.jinja"]),
-        (["random:qwen3.5-0.8b", "--temperature", "3"], ["temperature"]),
+        (["random:tiny", "--chat-template", "/no/such.jinja"], ["/no/such.jinja"]),
+        (["random:tiny", "--temperature", "3"], ["temperature"]),
         (["random:qwen3.8-27b", "--vram-budget", "1GiB"], ["GiB", "--quantize"]),
     ],
 )
@@ -78,7 +78,7 @@ def test_the_command_answers_with_a_trained_model(test_data, backend):
 
 def test_the_command_runs_a_random_model(backend):
     flags = f"--device {backend} --max-context 256 --max-tokens 4 --no-thinking --prompt Hello"
-    result = ninfer("random:qwen3.5-0.8b:nvfp4", *flags.split())
+    result = ninfer("random:tiny:nvfp4", *flags.split())
     assert result.returncode == 0, result.stderr
     assert result.stdout.strip()
     assert "output: 4 tokens" in result.stderr

@@ -1,4 +1,4 @@
-"""The real command, with a real model on the CPU."""
+"""The real command, with the real engine."""
 
 import json
 import signal
@@ -66,6 +66,20 @@ def test_bench_http_reports_every_lane(url):
     [row] = json.loads(result.stdout)["results"]
     assert (row["lanes"], len(row["lane_tokens_per_second"])) == (2, 2)
     assert abs(row["prompt_tokens"] - 100) <= 10
+
+
+def test_a_disconnect_gives_the_only_lane_to_the_next_request(backend):
+    flags = f"--device {backend} --max-concurrency 1 --max-pending-requests 1 --temperature 0"
+    ask = {"model": "random:tiny", "messages": [user("Hi")], "stream": True}
+    with (
+        ninfer_serve("random:tiny", *flags.split()) as (_, url),
+        openai.OpenAI(base_url=url, api_key="unused", max_retries=0) as client,
+    ):
+        with client.chat.completions.create(**ask):  # would run for 262,144 tokens
+            queued = client.chat.completions.create(**ask, max_tokens=3)
+            with pytest.raises(openai.RateLimitError):
+                client.chat.completions.create(**ask)
+        assert list(queued)[-1].timings["predicted_n"] == 3
 
 
 def test_ctrl_c_in_mid_stream_gives_one_line():
