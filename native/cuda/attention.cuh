@@ -1,0 +1,64 @@
+// What the attention kernels share: the layout of a page, and how the work is cut up.
+//
+// The query heads of one KV head are packed with the tokens: a sequence's query m is head m % group of token m / group.
+// An item of work is a tile of those queries against a span of pages. The span comes from the lengths on the device,
+// so that one graph serves any mixture of them, and a long sequence gets more blocks than a short one.
+#pragma once
+
+#include "gpu.cuh"
+#include "numeric.cuh"
+
+namespace ninfer::cuda {
+
+// Normalises and rotates the queries into `queries` [rows, query_heads, head_size], and the keys into their pages, and
+// appends the values.
+std::function<void(NinferBf16* queries)> plan_append(Gpu& gpu, const NinferAttention& op);
+
+// One head's keys in a slot's page. Its values follow them.
+__device__ __forceinline__ NinferBf16* page_keys(const NinferAttention& op, int slot, int page, int kv_head) {
+  const int64_t index = op.batch.page_tables[int64_t(slot) * op.batch.page_table_stride + page];
+  return advance_bytes(op.pages, index * op.page_bytes) + kv_head * 2 * NINFER_PAGE_TOKENS * op.head_size;
+}
+
+// One sequence's items: first_item + tile * splits + split.
+struct SequenceWork {
+  NinferSequence sequence;  // of no rows if nothing matched
+  int first_item;
+  int splits;
+  int span;
+};
+
+struct WorkDivision {
+  int group;
+  int tile_queries;
+  int budget;  // there are at most this many items more than tiles; 0 never splits
+
+  // By a whole warp: the first sequence for which matches(sequence, end of its items) holds.
+  template <class Matches>
+  __device__ SequenceWork find(const NinferBatch& batch, Matches matches) const {
+    const auto load = [&](int s) { return s < batch.sequence_count ? batch.sequences[s] : NinferSequence{}; };
+    const auto tiles = [&](const NinferSequence& s) { return ceil_div(s.rows * group, tile_queries); };
+    const auto pages = [&](const NinferSequence& s) { return s.rows ? ceil_div(s.start + s.rows, NINFER_PAGE_TOKENS) : 0; };
+
+    int span = 1 << 24;
+    if (budget) {
+      int total = 0;
+      for (int s = lane_index(); s < batch.sequence_count; s += kWarp) total += tiles(load(s)) * pages(load(s));
+      span = max(ceil_div(warp_sum(total), budget), 1);
+    }
+    for (int first = 0, items_before = 0; first < batch.sequence_count; first += kWarp) {
+      const NinferSequence sequence = load(first + lane_index());
+      const int splits = ceil_div(pages(sequence), span), items = tiles(sequence) * splits;
+      const int end = items_before + warp_running_sum(items);
+      if (const uint32_t found = __ballot_sync(kAllLanes, sequence.rows && matches(sequence, end))) {
+        const int lane = __ffs(found) - 1;
+        return {batch.sequences[first + lane], __shfl_sync(kAllLanes, end - items, lane),
+                __shfl_sync(kAllLanes, splits, lane), span};
+      }
+      items_before = __shfl_sync(kAllLanes, end, kWarp - 1);
+    }
+    return {};
+  }
+};
+
+}  // namespace ninfer::cuda

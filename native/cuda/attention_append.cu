@@ -1,0 +1,81 @@
+// The first part of attention: head norms, rotary positions, and the new keys and values into their pages.
+//
+// Bound:   memory in a prefill, latency otherwise.
+// Mapping: a warp for each head of each row.
+#include "attention.cuh"
+#include "ptx.cuh"
+
+namespace ninfer::cuda {
+namespace {
+
+constexpr int kWarps = 8;
+
+// The angle is the FP32 product, as in the models' reference code. It can be 10^5 radians, so FP64 takes off the turns.
+__device__ void turn(float& sine, float& cosine, int position, float frequency) {
+  const double half_turns = double(float(position) * frequency) * M_1_PI;
+  sincospif(float(half_turns - 2 * rint(half_turns / 2)), &sine, &cosine);
+}
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op, NinferBf16* queries) {
+  constexpr int kEach = kHeadSize / kWarp;
+  __shared__ float staged[kWarps][kHeadSize];
+  __shared__ float2 turns[kHeadSize / 2];
+  let_next_kernel_start();
+
+  const int64_t index = blockIdx.x;
+  const NinferRow row = op.batch.rows[index];
+  if (threadIdx.x < op.rotary_pairs) {
+    turn(turns[threadIdx.x].x, turns[threadIdx.x].y, row.position, op.frequencies[threadIdx.x]);
+  }
+  __syncthreads();
+  const int head = blockIdx.y * kWarps + warp_index(), first = lane_index() * kEach;
+  const int kv_index = head - op.query_heads;  // the keys, then the values
+  if (row.slot < 0 || kv_index >= 2 * op.kv_heads) return wait_for_inputs();
+
+  const int query_width = op.gated ? 2 * kHeadSize : kHeadSize;
+  const int column = kv_index < 0 ? head * query_width : op.query_heads * query_width + kv_index * kHeadSize;
+  NinferBf16* target = queries + (index * op.query_heads + head) * kHeadSize;
+  if (kv_index >= 0) {
+    target = page_keys(op, row.slot, row.position / NINFER_PAGE_TOKENS, kv_index % op.kv_heads) +
+             (kv_index / op.kv_heads * NINFER_PAGE_TOKENS + row.position % NINFER_PAGE_TOKENS) * kHeadSize;
+  }
+  const float* norm = kv_index < 0 ? op.query_norm : op.key_norm;
+  float weights[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; i++) weights[i] = norm ? norm[first + i] : 1;
+
+  wait_for_inputs();
+  const Packed<kEach> packed = load_packed<kEach>(op.projected + index * op.projected_stride + column + first);
+  float x[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; i++) x[i] = packed[i];
+  if (kv_index < op.kv_heads) {
+    const float factor = norm ? rsqrtf(warp_sum(dot(x, x)) / kHeadSize + op.eps) : 1;
+    float* whole = staged[warp_index()];
+#pragma unroll
+    for (int i = 0; i < kEach; i++) whole[first + i] = x[i] *= factor * weights[i];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kEach; i++) {
+      const int j = first + i, pairs = op.rotary_pairs;
+      if (j < pairs) {
+        x[i] = x[i] * turns[j].y - whole[j + pairs] * turns[j].x;
+      } else if (j < 2 * pairs) {
+        x[i] = x[i] * turns[j - pairs].y + whole[j - pairs] * turns[j - pairs].x;
+      }
+    }
+  }
+  store_narrowed(target + first, x);
+}
+
+}  // namespace
+
+std::function<void(NinferBf16*)> plan_append(Gpu& gpu, const NinferAttention& op) {
+  const auto kernel = op.head_size == 256 ? append_heads<256> : op.head_size == 128 ? append_heads<128> : append_heads<64>;
+  const Kernel append(gpu, kernel, kWarps * kWarp);
+  const dim3 grid(op.batch.row_count, ceil_div(op.query_heads + 2 * op.kv_heads, kWarps));
+  return [=](NinferBf16* queries) { append(grid, op, queries); };
+}
+
+}  // namespace ninfer::cuda

@@ -1,0 +1,35 @@
+// The two ways to run a NinferMatmul, and what they share.
+#pragma once
+
+#include "formats.cuh"
+#include "gpu.cuh"
+
+namespace ninfer::cuda {
+
+// Reads the packed weights once for every 64 rows.
+Task plan_streaming_matmul(Gpu& gpu, const NinferMatmul& op);
+// The size of Gpu::matmul_exchange, which must start out with every bit set.
+int64_t matmul_exchange_bytes(const Gpu& gpu);
+
+// Expands the weights to BF16 and calls cuBLASLt.
+Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op);
+
+inline int total_outputs(const NinferMatmul& op) {
+  int outputs = 0;
+  for (int i = 0; i < op.weight_count; i++) outputs += op.weights[i].outputs;
+  return outputs;
+}
+
+// The second half of the RMSNorm of one row of x, by a whole warp.
+__device__ __forceinline__ float norm_factor(const NinferMatmul& op, int row) {
+  if (!op.squares) return 1;
+  const int width = op.weights[0].inputs, count = squares_per_row(width);
+  const float* squares = op.squares + int64_t(row) * count;
+  // The first two loads are written out so that they, and those of a caller's other rows, are in flight together.
+  const int lane = lane_index();
+  float sum = (lane < count ? squares[lane] : 0) + (lane + kWarp < count ? squares[lane + kWarp] : 0);
+  for (int i = lane + 2 * kWarp; i < count; i += kWarp) sum += squares[i];
+  return rsqrtf(warp_sum(sum) / width + op.eps);
+}
+
+}  // namespace ninfer::cuda

@@ -1,0 +1,148 @@
+// y = epilogue(x * W^T) for many rows: expands W to BF16, has cuBLASLt multiply, then scales and applies the epilogue.
+//
+// Bound:   the tensor cores. The passes before and after are bound by memory.
+// Promise: the expansion is exact, because the row scales wait for the epilogue.
+#include <vector>
+
+#include "cublaslt.cuh"
+#include "matmul.cuh"
+#include "ptx.cuh"
+
+namespace ninfer::cuda {
+namespace {
+
+constexpr int kThreads = kPanelTiles * kWarp;
+
+// A block for each 128 columns of a panel, and a warp for each 16 rows of that.
+template <class Format>
+__global__ void __launch_bounds__(kThreads)
+    expand_weights(NinferMatrix matrix, MatrixLayout layout, NinferBf16* expanded, float* scales) {
+  // Operands hold 4 bytes of a row each; this turns them into whole lines. The padding spreads rows over the banks.
+  constexpr int kRowPairs = kColumnPadding / 2;
+  __shared__ alignas(16) uint32_t staged[kPanelTiles][kTileRows][kRowPairs + 4];
+  const int lane = lane_index(), first_row = blockIdx.y * kPanelRows + warp_index() * kTileRows;
+  const int first_column = blockIdx.x * kColumnPadding;
+  auto& rows = staged[warp_index()];
+  let_next_kernel_start();
+#pragma unroll
+  for (int column = 0; column < kColumnPadding; column += kTileColumns) {
+    uint32_t operands[4][4];
+    Tile<Format>::decode(operands, layout.tile(first_row, first_column + column));
+#pragma unroll
+    for (int i = 0; i < 16; i++) rows[lane / 4 + i % 2 * 8][column / 2 + i / 2 * 4 + lane % 4] = operands[i / 4][i % 4];
+  }
+  __syncwarp();
+  wait_for_inputs();
+#pragma unroll
+  for (int i = 0; i < kTileRows; i += 2) {
+    const int row = i + lane / 16, column = first_column + lane % 16 * 8;
+    if (first_row + row >= matrix.outputs || column >= matrix.inputs) continue;
+    *reinterpret_cast<uint4*>(expanded + int64_t(first_row + row) * matrix.inputs + column) =
+        reinterpret_cast<const uint4*>(rows[row])[lane % 16];
+    if (column == 0) scales[first_row + row] = layout.row_scales()[first_row + row];
+  }
+}
+
+struct Products {
+  const NinferBf16* values;  // [rows, stride]
+  const float* scales;       // [stride]
+  int stride;
+  int outputs;
+};
+
+// A block for each row, and a thread for each 8 columns of the result at a time.
+template <int kEpilogue>
+__global__ void __launch_bounds__(kThreads) apply_epilogue(NinferMatmul op, Products products) {
+  begin_kernel();
+  const int64_t row = blockIdx.x;
+  const float factor = norm_factor(op, row);
+  const auto load_scaled = [&](float(&y)[8], int output) {
+    const Packed<8> raw = load_packed<8>(products.values + row * products.stride + output);
+    load_floats(y, products.scales + output);
+#pragma unroll
+    for (int i = 0; i < 8; i++) y[i] *= factor * raw[i];
+  };
+
+  const int columns = kEpilogue == NINFER_SWIGLU ? products.outputs / 2 : products.outputs;
+#pragma unroll 2
+  for (int column = threadIdx.x * 8; column < round_up(columns, kWarp * 8); column += kThreads * 8) {
+    float y[8];
+    if constexpr (kEpilogue == NINFER_ADD_RESIDUAL) {
+      float squares = 0;
+      if (column < columns) {
+        float x[8], weights[8];
+        load_scaled(y, column);
+        load_floats(x, op.residual.values + row * columns + column);
+        load_floats(weights, op.residual.norm_weight + column);
+#pragma unroll
+        for (int i = 0; i < 8; i++) x[i] += y[i], y[i] = x[i] * weights[i];
+        store_floats(op.residual.values + row * columns + column, x);
+        store_narrowed(op.residual.normed.values + row * columns + column, y);
+        squares = dot(x, x);
+      }
+      squares = warp_sum<NINFER_SQUARES_SPAN / 8>(squares);
+      if (column < columns && column % NINFER_SQUARES_SPAN == 0) {
+        op.residual.normed.squares[row * squares_per_row(columns) + column / NINFER_SQUARES_SPAN] = squares;
+      }
+    } else if (column < columns) {
+      if constexpr (kEpilogue == NINFER_SWIGLU) {
+        float up[8];
+        load_scaled(y, 2 * column);
+        load_scaled(up, 2 * column + NINFER_INTERLEAVE_ROWS);
+#pragma unroll
+        for (int i = 0; i < 8; i++) y[i] = silu(y[i]) * up[i];
+      } else {
+        load_scaled(y, column);
+      }
+      const int64_t at = row * op.out_stride + column;
+      if (kEpilogue != NINFER_STORE_FP32 && column + 8 <= columns) {
+        store_narrowed(static_cast<NinferBf16*>(op.out) + at, y);
+        continue;
+      }
+#pragma unroll
+      for (int i = 0; i < 8; i++) {
+        if (column + i >= columns) break;
+        if constexpr (kEpilogue == NINFER_STORE_FP32) {
+          static_cast<float*>(op.out)[at + i] = y[i];
+        } else {
+          static_cast<NinferBf16*>(op.out)[at + i] = narrow(y[i]);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op) {
+  // cuBLASLt's fast kernels need aligned rows. What the padding multiplies to is never read.
+  const int inputs = op.weights[0].inputs, outputs = total_outputs(op), stride = round_up(outputs, 8);
+  ScratchLayout layout;
+  const auto expanded = layout.take<NinferBf16>(int64_t(stride) * inputs);
+  const auto products = layout.take<NinferBf16>(int64_t(op.rows) * stride);
+  const auto scales = layout.take<float>(stride);
+  const auto workspace = layout.take<char>(CublasLt::kWorkspaceBytes);
+
+  std::vector<Kernel<NinferMatrix, MatrixLayout, NinferBf16*, float*>> expand;
+  for (int i = 0; i < op.weight_count; i++) {
+    const auto kernel = with_format(op.weights[i].format, [](auto format) { return expand_weights<decltype(format)>; });
+    expand.emplace_back(gpu, kernel, kThreads);
+  }
+  const CublasLt::Product multiply = gpu.cublaslt->plan(op.rows, stride, inputs);
+  void (*const epilogues[])(NinferMatmul, Products) = {apply_epilogue<NINFER_STORE_BF16>, apply_epilogue<NINFER_STORE_FP32>,
+                                   apply_epilogue<NINFER_SWIGLU>, apply_epilogue<NINFER_ADD_RESIDUAL>};
+  const Kernel finish(gpu, epilogues[op.epilogue], kThreads);
+
+  return {layout.bytes(), [=, &gpu](void* scratch) {
+            for (int i = 0, first = 0; i < op.weight_count; first += op.weights[i++].outputs) {
+              const MatrixLayout matrix(op.weights[i]);
+              expand[i](dim3(ceil_div(inputs, kColumnPadding), matrix.panels()), op.weights[i], matrix,
+                        expanded.in(scratch) + int64_t(first) * inputs, scales.in(scratch) + first);
+            }
+            multiply(op.x, expanded.in(scratch), products.in(scratch), workspace.in(scratch));
+            gpu.fence();
+            finish(op.rows, op, Products{products.in(scratch), scales.in(scratch), stride, outputs});
+          }};
+}
+
+}  // namespace ninfer::cuda

@@ -1,0 +1,43 @@
+// Post and wait: how a running program and the host take turns. One thread each.
+#include "gpu.cuh"
+#include "ptx.cuh"
+
+namespace ninfer::cuda {
+namespace {
+
+__global__ void post(volatile NinferSignal* signal) {
+  begin_kernel();
+  __threadfence_system();
+  signal->posted = signal->posted + 1;
+}
+
+__global__ void wait(volatile NinferSignal* signal, int64_t timeout_microseconds) {
+  wait_for_inputs();
+  const uint64_t deadline = nanoseconds() + timeout_microseconds * 1000;
+  const uint32_t posted = signal->posted;
+  // A difference, because the counters wrap.
+  while (int32_t(signal->answered - posted) < 0) {
+    if (signal->aborted || nanoseconds() > deadline) {
+      signal->failed = 1;
+      break;
+    }
+  }
+  __threadfence_system();
+}
+
+}  // namespace
+
+Task plan(Gpu& gpu, const NinferPost& op) {
+  const Kernel kernel(gpu, post, 1);
+  return {0, [=](void*) { kernel(1, op.signal); }};
+}
+
+Task plan(Gpu& gpu, const NinferWait& op) {
+  const Kernel kernel(gpu, wait, 1);
+  return {0, [=, &gpu](void*) {
+            kernel(1, op.signal, op.timeout_microseconds);
+            gpu.fence();  // the host may have changed anything
+          }};
+}
+
+}  // namespace ninfer::cuda
