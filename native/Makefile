@@ -6,7 +6,6 @@
 #   make BUILD=folder                 somewhere other than build/
 
 BUILD ?= build
-CXXFLAGS ?= -O3
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
 
 MAKEFLAGS += --no-builtin-rules
@@ -45,9 +44,11 @@ cpu_kernels := $(filter-out $(cpu_runtime),$(wildcard cpu/*.cpp))
 objects := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard common/*.cpp) $(cpu_runtime))
 objects += $(foreach set,$(instruction_sets),$(cpu_kernels:cpu/%.cpp=$(BUILD)/cpu/$(set)/%.o))
 
-compile := $(CXX) -std=c++20 -fPIC -fvisibility=hidden -pthread -ffp-contract=fast -fno-math-errno -Wall -Wextra \
-           $(CXXFLAGS)
+compile := $(CXX) -std=c++20 -O3 -fPIC -fvisibility=hidden -pthread -ffp-contract=fast -fno-math-errno \
+           -Wall -Wextra $(CXXFLAGS)
 libraries := -pthread
+# These passes reorder the matmul's unrolled tile until it no longer fits in the registers.
+$(BUILD)/cpu/%/matmul.o: own_flags := -fno-ivopts -fno-tree-ter
 
 ifneq ($(architectures),)
   ifeq ($(NVCC),)
@@ -59,7 +60,7 @@ ifneq ($(architectures),)
   # nvcc may be a link or a wrapper, so ask it where its libraries are. The runtime opens the driver by itself.
   toolkit := $(shell $(NVCC) --dryrun -c -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
   libraries += -L$(toolkit)/lib64 -L$(toolkit)/lib -lcudart_static -ldl -lrt
-  $(BUILD)/common/abi.o: defines := -DNINFER_WITH_CUDA
+  $(BUILD)/common/abi.o: own_flags := -DNINFER_WITH_CUDA
 endif
 
 # ---- Rules ----
@@ -70,12 +71,12 @@ $(BUILD)/libninfer.so: $(objects)
 
 $(BUILD)/%.o: %.cpp $(BUILD)/compile.command
 	@mkdir -p $(@D)
-	$(compile) $(defines) -MMD -MP -c $< -o $@
+	$(compile) $(own_flags) -MMD -MP -c $< -o $@
 
 define kernel_rule
 $(BUILD)/cpu/$(1)/%.o: cpu/%.cpp $(BUILD)/compile.command
 	@mkdir -p $$(@D)
-	$(compile) $(flags_$(1)) -DNINFER_ISA=$(1) -MMD -MP -c $$< -o $$@
+	$(compile) $(flags_$(1)) -DNINFER_ISA=$(1) $$(own_flags) -MMD -MP -c $$< -o $$@
 endef
 $(foreach set,$(instruction_sets),$(eval $(call kernel_rule,$(set))))
 

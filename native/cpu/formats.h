@@ -8,9 +8,7 @@
 namespace ninfer::cpu::NINFER_ISA {
 
 // From the top byte of each lane. Its fields, moved into a float's, give the value / 2^120, subnormals included.
-inline Floats decode_e4m3(Words top_bytes) {
-  return std::bit_cast<Floats>(std::bit_cast<Words>(std::bit_cast<Ints>(top_bytes) >> 4) & 0x87F00000) * 0x1p120f;
-}
+inline Floats decode_e4m3(Words top_bytes) { return Floats(Words(Ints(top_bytes) >> 4) & 0x87F00000) * 0x1p120f; }
 
 // From the low nibble of each lane.
 inline Floats decode_e2m1(Words codes) {
@@ -20,8 +18,9 @@ inline Floats decode_e2m1(Words codes) {
     return __builtin_shuffle(load(kValues), codes);
   } else if constexpr (kLanes == 8) {
     // The low three bits pick the magnitude. They also come along with the sign bit, so the table cancels them.
-    const Words table = load_as<Words>(kValues) ^ load_widened("\0\1\2\3\4\5\6\7") << 28;
-    return std::bit_cast<Floats>(__builtin_shuffle(table, codes) ^ codes << 28);
+    static constexpr uint32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    const Words table = load_as<Words>(kValues) ^ load_as<Words>(kIndices) << 28;
+    return Floats(__builtin_shuffle(table, codes) ^ codes << 28);
   } else {
     Floats values;
     for (int lane = 0; lane < kLanes; lane++) values[lane] = kValues[codes[lane] & 15];
@@ -31,7 +30,7 @@ inline Floats decode_e2m1(Words codes) {
 
 inline Floats decode(const Bf16Block& block, int row, int column) {
   const Words words = load_as<Words>(&block.words[column / 2][row]);
-  return std::bit_cast<Floats>(column % 2 ? words & 0xFFFF0000 : words << 16);
+  return Floats(column % 2 ? words & 0xFFFF0000 : words << 16);
 }
 
 inline Floats decode(const Fp8Block& block, int row, int column) {

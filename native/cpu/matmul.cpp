@@ -33,17 +33,26 @@ Floats decode(const FloatBlock& block, int row, int column) { return load(&block
 
 using NINFER_ISA::decode;
 
+// Keeps the memory bus busy while the core is decoding and multiplying.
+template <class Block>
+void prefetch_after(const Block& block) {
+  constexpr int kDistanceBytes = 4096, kLineBytes = 64;
+  for (size_t i = 0; i < sizeof block; i += kLineBytes) __builtin_prefetch(advance_bytes(&block, kDistanceBytes + i));
+}
+
 // The main loop: adds the products of `count` blocks with kRows rows of x to their sums.
 template <int kRows, class Block>
 [[gnu::flatten]] void multiply_tile(const Block* blocks, int count, const Inputs* x, Sums* sums) {
   // Few rows need more vectors each to hide the latency of the additions.
   constexpr int kVectors = std::min(kRows <= 2 ? 4 : 2, kPanelRows / kLanes);
+#pragma GCC unroll 1
   for (int first = 0; first < kPanelRows; first += kVectors * kLanes) {
     Floats tile[kRows][kVectors];
     for (int r = 0; r < kRows; r++) {
       for (int v = 0; v < kVectors; v++) tile[r][v] = load(&sums[r][first + v * kLanes]);
     }
     for (int index = 0; index < count; index++) {
+      if constexpr (!std::is_same_v<Block, FloatBlock>) prefetch_after(blocks[index]);
 #pragma GCC unroll 16
       for (int column = 0; column < kBlockColumns; column++) {
         Floats weights[kVectors];
@@ -69,6 +78,7 @@ void multiply_rows(const Block* blocks, int count, const Inputs* x, Sums* sums, 
 template <class Block>
 [[gnu::flatten]] void expand(const Block* __restrict blocks, int count, FloatBlock* __restrict expanded) {
   for (int index = 0; index < count; index++) {
+    prefetch_after(blocks[index]);
     for (int row = 0; row < kPanelRows; row += kLanes) {
 #pragma GCC unroll 16
       for (int column = 0; column < kBlockColumns; column++) {

@@ -30,16 +30,23 @@ struct Minifloat {
   static constexpr float kLargest = kLargestValue;
 
   // To nearest even, saturating.
-  static uint8_t encode(float value) {
+  static Words encode(Floats values) {
     constexpr int kDropped = 23 - kMantissaBits;
     constexpr uint32_t kSmallestNormal = (129 - (1 << (kExponentBits - 1))) << 23;
-    const uint32_t bits = std::bit_cast<uint32_t>(value);
-    const uint32_t magnitude = std::min(bits & 0x7FFFFFFF, std::bit_cast<uint32_t>(kLargest));
+    const Floats unbounded = Floats(Words(values) & 0x7FFFFFFF);
+    const Floats magnitudes = unbounded < kLargest ? unbounded : splat(kLargest);
     // Adding a number whose last place is the format's step at this magnitude leaves the rounded count of steps.
-    const uint32_t binade = std::max(magnitude & 0x7F800000, kSmallestNormal);
-    const uint32_t rounder = binade + (kDropped << 23);
-    const uint32_t steps = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + std::bit_cast<float>(rounder));
-    return (steps - rounder + ((binade - kSmallestNormal) >> kDropped)) | bits >> 31 << (kExponentBits + kMantissaBits);
+    const Words binades = Words(max(magnitudes, splat(std::bit_cast<float>(kSmallestNormal)))) & 0x7F800000;
+    const Words rounders = binades + (kDropped << 23);
+    const Words steps = Words(magnitudes + Floats(rounders)) - rounders;
+    return (steps + ((binades - kSmallestNormal) >> kDropped)) | Words(values) >> 31 << (kExponentBits + kMantissaBits);
+  }
+
+  static void encode_group(const NinferBf16* values, float scale, uint32_t (&codes)[kBlockColumns]) {
+    for (int i = 0; i < kBlockColumns; i += kLanes) {
+      const Words encoded = encode(load(values + i) / scale);
+      std::memcpy(codes + i, &encoded, sizeof encoded);
+    }
   }
 };
 
@@ -52,29 +59,26 @@ float largest_magnitude(const NinferBf16* values, int count) {
   return to_float(largest);
 }
 
-// Returns the group's scale.
-uint8_t quantize_group(const NinferBf16* values, float row_scale, uint8_t* pairs) {
-  const uint8_t group_scale = E4m3::encode(largest_magnitude(values, kBlockColumns) / (E2m1::kLargest * row_scale));
-  const float scale = decode_e4m3(Words{uint32_t(group_scale) << 24})[0] * row_scale;
-  const float divisor = scale > 0 ? scale : INFINITY;
-  uint8_t codes[kBlockColumns];
-  for (int i = 0; i < kBlockColumns; i++) codes[i] = E2m1::encode(to_float(values[i]) / divisor);
-  for (int i = 0; i < kBlockColumns / 2; i++) pairs[i] = codes[2 * i] | codes[2 * i + 1] << 4;
-  return group_scale;
-}
-
 void quantize_row(const NinferBf16* source, const NinferSlab slab, int64_t row) {
-  const int64_t first = row * slab.inputs, end = first + slab.inputs;
+  const int64_t first = row * slab.inputs;
   const float largest = largest_magnitude(source + first, slab.inputs);
   const float range = slab.format == NINFER_FP8 ? E4m3::kLargest : E4m3::kLargest * E2m1::kLargest;
   const float row_scale = slab.row_scales[row] = largest > 0 ? largest / range : 1.f;
-  uint8_t* codes = static_cast<uint8_t*>(slab.codes);
-  if (slab.format == NINFER_FP8) {
-    for (int64_t i = first; i < end; i++) codes[i] = E4m3::encode(to_float(source[i]) / row_scale);
-  } else {
-    for (int64_t i = first; i < end; i += kBlockColumns) {
-      slab.group_scales[i / kBlockColumns] = quantize_group(source + i, row_scale, codes + i / 2);
+  uint8_t* bytes = static_cast<uint8_t*>(slab.codes);
+  for (int64_t i = first; i < first + slab.inputs; i += kBlockColumns) {
+    uint32_t codes[kBlockColumns];
+    if (slab.format == NINFER_FP8) {
+      E4m3::encode_group(source + i, row_scale, codes);
+      std::ranges::copy(codes, bytes + i);
+      continue;
     }
+    const float wanted = largest_magnitude(source + i, kBlockColumns) / (E2m1::kLargest * row_scale);
+    const Words group_scale = E4m3::encode(splat(wanted));
+    const float scale = decode_e4m3(group_scale << 24)[0] * row_scale;
+    slab.group_scales[i / kBlockColumns] = group_scale[0];
+    E2m1::encode_group(source + i, scale > 0 ? scale : INFINITY, codes);
+    for (int pair = 0; pair < kBlockColumns / 2; pair++)
+      bytes[i / 2 + pair] = codes[2 * pair] | codes[2 * pair + 1] << 4;
   }
 }
 

@@ -7,6 +7,10 @@
 #include <cstring>
 #include <initializer_list>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #include "../common/arithmetic.h"
 
 namespace ninfer::cpu::NINFER_ISA {
@@ -19,6 +23,7 @@ constexpr int kLanes = 8, kRegisters = 16;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+// A cast from one of these to another keeps the bits.
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -30,17 +35,23 @@ Vector load_as(const void* source) {
   return vector;
 }
 
-// Each element in a lane of its own. Compilers turn this spelling into one widening load.
+// Each byte or pair of bytes in a lane of its own. Compilers do not find the one instruction by themselves.
 template <class Narrow>
 Words load_widened(const Narrow* source) {
-  Words words;
-  for (int lane = 0; lane < kLanes; lane++) words[lane] = source[lane];
-  return words;
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Narrow) == 1) return Words(_mm512_maskz_cvtepu8_epi32(0xFFFF, load_as<__m128i>(source)));
+  return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, load_as<__m256i>(source)));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Narrow) == 1) return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+  return Words(_mm256_cvtepu16_epi32(load_as<__m128i>(source)));
+#else
+  return Words{source[0], source[1], source[2], source[3]};
+#endif
 }
 
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats load(const float* source) { return load_as<Floats>(source); }
-inline Floats load(const NinferBf16* source) { return std::bit_cast<Floats>(load_widened(source) << 16); }
+inline Floats load(const NinferBf16* source) { return Floats(load_widened(source) << 16); }
 inline void store(float* target, Floats values) { std::memcpy(target, &values, sizeof values); }
 
 inline float to_float(NinferBf16 value) { return std::bit_cast<float>(uint32_t(value) << 16); }
@@ -85,7 +96,7 @@ inline Floats exp(Floats x) {
   const Floats rest = bounded - twos * 0.693359375f + twos * 2.12194440e-4f;
   Floats series = splat(1.f / 720);
   for (const float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = series * rest + term;
-  const Floats power = std::bit_cast<Floats>((std::bit_cast<Words>(rounded) + 127) << 23);
+  const Floats power = Floats((Words(rounded) + 127) << 23);
   return x < -87.f ? Floats{} : series * power;
 }
 
