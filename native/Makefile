@@ -41,14 +41,12 @@ flags_avx512 := -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl
 cpu_runtime := cpu/device.cpp cpu/memory.cpp cpu/queue.cpp cpu/thread_pool.cpp
 cpu_kernels := $(filter-out $(cpu_runtime),$(wildcard cpu/*.cpp))
 
-objects := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard common/*.cpp) $(cpu_runtime))
-objects += $(foreach set,$(instruction_sets),$(cpu_kernels:cpu/%.cpp=$(BUILD)/cpu/$(set)/%.o))
+kernel_objects := $(instruction_sets:%=$(BUILD)/cpu/kernels_%.o)
+objects := $(patsubst %.cpp,$(BUILD)/%.o,$(wildcard common/*.cpp) $(cpu_runtime)) $(kernel_objects)
 
 compile := $(CXX) -std=c++20 -O3 -fPIC -fvisibility=hidden -pthread -ffp-contract=fast -fno-math-errno \
            -Wall -Wextra $(CXXFLAGS)
 libraries := -pthread
-# These passes reorder the matmul's unrolled tile until it no longer fits in the registers.
-$(BUILD)/cpu/%/matmul.o: own_flags := -fno-ivopts -fno-tree-ter
 
 ifneq ($(architectures),)
   ifeq ($(NVCC),)
@@ -60,7 +58,7 @@ ifneq ($(architectures),)
   # nvcc may be a link or a wrapper, so ask it where its libraries are. The runtime opens the driver by itself.
   toolkit := $(shell $(NVCC) --dryrun -c -x cu /dev/null 2>&1 | sed -n 's/^.. TOP=//p')
   libraries += -L$(toolkit)/lib64 -L$(toolkit)/lib -lcudart_static -ldl -lrt
-  $(BUILD)/common/abi.o: own_flags := -DNINFER_WITH_CUDA
+  $(BUILD)/common/abi.o: defines := -DNINFER_WITH_CUDA
 endif
 
 # ---- Rules ----
@@ -71,14 +69,14 @@ $(BUILD)/libninfer.so: $(objects)
 
 $(BUILD)/%.o: %.cpp $(BUILD)/compile.command
 	@mkdir -p $(@D)
-	$(compile) $(own_flags) -MMD -MP -c $< -o $@
+	$(compile) $(defines) -MMD -MP -c $< -o $@
 
-define kernel_rule
-$(BUILD)/cpu/$(1)/%.o: cpu/%.cpp $(BUILD)/compile.command
-	@mkdir -p $$(@D)
-	$(compile) $(flags_$(1)) -DNINFER_ISA=$(1) $$(own_flags) -MMD -MP -c $$< -o $$@
-endef
-$(foreach set,$(instruction_sets),$(eval $(call kernel_rule,$(set))))
+# All in one unit, because most of their time would go into reading the same headers. The pass that is turned off
+# reorders the matmul's unrolled tile until it no longer fits in the registers.
+$(kernel_objects): $(BUILD)/cpu/kernels_%.o: $(cpu_kernels) $(BUILD)/compile.command
+	@mkdir -p $(@D)
+	$(compile) $(flags_$*) -DNINFER_ISA=$* -fno-tree-ter -MMD -MP \
+	  $(addprefix -include ,$(filter-out $<,$(cpu_kernels))) -c $< -o $@
 
 $(BUILD)/%.o: %.cu $(BUILD)/compile_cuda.command
 	@mkdir -p $(@D)

@@ -1,6 +1,6 @@
 // The kernels, written once and compiled for each instruction set into the namespace NINFER_ISA.
 //
-// Their files must have no dynamic initialisers, which would run on every CPU.
+// Their files are compiled as one unit. They must have no dynamic initialisers, which would run on every CPU.
 #pragma once
 
 #include "../common/device.h"
