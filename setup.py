@@ -12,12 +12,12 @@ MAKE = ["make", "--silent", "--no-print-directory", "-C", "native"]
 DEPENDENCIES = [
     "cffi>=1.17",
     "httptools>=0.6",
-    "huggingface_hub>=1.0",
+    "huggingface_hub>=1.5,<2",  # this and tokenizers: the releases that transformers allows, and so the tests run
     "Jinja2>=3.1.6",
     "ml_dtypes>=0.5",
     "numpy>=2.0",
     "orjson>=3.10",
-    "tokenizers>=0.22",
+    "tokenizers>=0.23,<1",
     "tqdm>=4.66",
 ]
 CUDA_DEPENDENCIES = ["nvidia-cublas>=13,<14"]

@@ -64,8 +64,9 @@ endif
 # ---- Rules ----
 
 # Renamed into place, because a running process may have the old library mapped.
-$(BUILD)/libninfer.so: $(objects)
-	$(CXX) -shared -Wl,--no-undefined,--exclude-libs,ALL $(LDFLAGS) -o $@.$$$$ $^ $(libraries) && mv $@.$$$$ $@
+$(BUILD)/libninfer.so: $(objects) common/exports.map
+	$(CXX) -shared -Wl,--no-undefined,--version-script=common/exports.map $(LDFLAGS) \
+	  -o $@.$$$$ $(objects) $(libraries) && mv $@.$$$$ $@
 
 $(BUILD)/%.o: %.cpp $(BUILD)/compile.command
 	@mkdir -p $(@D)
