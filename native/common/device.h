@@ -14,10 +14,19 @@ using Op =
     std::variant<NinferPack, NinferQuantize, NinferRandomFill, NinferReadMemory, NinferBeginStep, NinferEmbed,
                  NinferMatmul, NinferLastRows, NinferAttention, NinferDeltaRule, NinferSample, NinferPost, NinferWait>;
 
+// Memory that an op reads as `runs` equal runs of whole units, all at once. The op before can prefetch their starts.
+struct FirstReads {
+  const void* address = nullptr;
+  int unit_bytes = 0;
+  int units = 0;
+  int runs = 0;
+};
+
 // An op with every choice made. Its scratch memory is its own only while it runs.
 struct Task {
   int64_t scratch_bytes = 0;
   std::function<void(void* scratch)> run;
+  FirstReads first_reads = {};
 };
 
 class Event {

@@ -43,7 +43,8 @@ struct Partial {
   __device__ void finish(const NinferAttention& op, int64_t row, int head, int column) {
     float factors[4] = {1, 1, 1, 1};
     if (op.gated) {
-      const auto gates = load_packed<4>(op.projected + row * op.projected_stride + (2 * head + 1) * op.head_size + column);
+      const auto gates =
+          load_packed<4>(op.projected + row * op.projected_stride + (2 * head + 1) * op.head_size + column);
 #pragma unroll
       for (int i = 0; i < 4; i++) factors[i] = sigmoid(gates[i]);
     }
@@ -179,7 +180,8 @@ struct WarpAttention {
       if (column == 0) results.softmaxes[row] = {softmaxes[half].highest, total};
 #pragma unroll
       for (int chunk = 0; chunk < kHeadSize / 8; chunk++) {
-        *reinterpret_cast<float2*>(&results.sums[row][chunk * 8 + column]) = {sums[chunk][2 * half], sums[chunk][2 * half + 1]};
+        *reinterpret_cast<float2*>(&results.sums[row][chunk * 8 + column]) = {sums[chunk][2 * half],
+                                                                              sums[chunk][2 * half + 1]};
       }
     }
   }
@@ -208,15 +210,17 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Launc
   const int first_page = (item - work.first_item) % work.splits * work.span;
   const int end_page = min(first_page + work.span, ceil_div(visible, kPageTokens));
 
-  const auto find_page = [&](int page) { return page < end_page ? page_keys(op, sequence.slot, page, kv_head) : nullptr; };
+  const auto find_page = [&](int page) { return page_keys(op, sequence.slot, min(page, end_page - 1), kv_head); };
   const auto fetch = [&](auto& tile, const NinferBf16* keys, int page, int first_row) {
-    if (keys) tile.fetch(visible - page * kPageTokens, [&](int row) { return keys + (first_row + row) * kHeadSize; });
+    if (page < end_page)
+      tile.fetch(visible - page * kPageTokens, [&](int row) { return keys + (first_row + row) * kHeadSize; });
     commit_copies();
   };
   const NinferBf16* next_page = find_page(first_page);
   wait_for_inputs();
   tiles.queries.fetch(queries, [&](int query) {
-    return launch.queries + (int64_t(sequence.first_row + token_of(query)) * op.query_heads + head_of(query)) * kHeadSize;
+    return launch.queries +
+           (int64_t(sequence.first_row + token_of(query)) * op.query_heads + head_of(query)) * kHeadSize;
   });
   fetch(tiles.keys, next_page, first_page, 0);
   fetch(tiles.values, next_page, first_page, kPageTokens);
@@ -276,8 +280,8 @@ __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_const
   const WorkDivision& division = launch.division;
   let_next_kernel_start();
   const int row = blockIdx.x, head = blockIdx.y;
-  const SequenceWork work =
-      division.find(op.batch, [&](const NinferSequence& sequence, int) { return row < sequence.first_row + sequence.rows; });
+  const SequenceWork work = division.find(
+      op.batch, [&](const NinferSequence& sequence, int) { return row < sequence.first_row + sequence.rows; });
   wait_for_inputs();
   if (work.splits <= 1) return;
 
@@ -323,7 +327,8 @@ Task plan_tiles(Gpu& gpu, const NinferAttention& op) {
   const auto softmaxes = layout.take<Softmax>(split_queries);
   const auto sums = layout.take<float>(split_queries * kHeadSize);
   return {layout.bytes(), [=](void* scratch) {
-            const Launch launch{op, {group, kTileQueries, budget}, queries.in(scratch), softmaxes.in(scratch), sums.in(scratch)};
+            const Launch launch{
+                op, {group, kTileQueries, budget}, queries.in(scratch), softmaxes.in(scratch), sums.in(scratch)};
             append(queries.in(scratch));
             kernel(items * op.kv_heads, launch);
             if (budget) merge(dim3(op.batch.row_count, op.query_heads), launch);

@@ -38,7 +38,9 @@ struct WorkDivision {
   __device__ SequenceWork find(const NinferBatch& batch, Matches matches) const {
     const auto load = [&](int s) { return s < batch.sequence_count ? batch.sequences[s] : NinferSequence{}; };
     const auto tiles = [&](const NinferSequence& s) { return ceil_div(s.rows * group, tile_queries); };
-    const auto pages = [&](const NinferSequence& s) { return s.rows ? ceil_div(s.start + s.rows, NINFER_PAGE_TOKENS) : 0; };
+    const auto pages = [&](const NinferSequence& s) {
+      return s.rows ? ceil_div(s.start + s.rows, NINFER_PAGE_TOKENS) : 0;
+    };
 
     int span = 1 << 24;
     if (budget) {

@@ -72,7 +72,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op
 }  // namespace
 
 std::function<void(NinferBf16*)> plan_append(Gpu& gpu, const NinferAttention& op) {
-  const auto kernel = op.head_size == 256 ? append_heads<256> : op.head_size == 128 ? append_heads<128> : append_heads<64>;
+  const auto kernel = op.head_size == 256   ? append_heads<256>
+                      : op.head_size == 128 ? append_heads<128>
+                                            : append_heads<64>;
   const Kernel append(gpu, kernel, kWarps * kWarp);
   const dim3 grid(op.batch.row_count, ceil_div(op.query_heads + 2 * op.kv_heads, kWarps));
   return [=](NinferBf16* queries) { append(grid, op, queries); };

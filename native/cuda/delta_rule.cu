@@ -33,7 +33,8 @@ struct StateShare {
   }
 
   // Takes in one token, from q, k and v as they leave the convolution, and writes the head's output.
-  __device__ __forceinline__ void step(const float (&inputs)[3][kDeltaHead], float decay, float strength, float* outputs) {
+  __device__ __forceinline__ void step(const float (&inputs)[3][kDeltaHead], float decay, float strength,
+                                       float* outputs) {
     // The norms of q and k are scalars, so every sum can be taken in one pass over the old state.
     float qq = 0, kk = 0, qk = 0, read_by_q[kThreadRows] = {}, read_by_k[kThreadRows] = {};
     float q[4], k[4];
@@ -43,7 +44,8 @@ struct StateShare {
       load_floats(k, inputs[kKey] + key(piece));
       qq += dot(q, q), kk += dot(k, k), qk += dot(q, k);
 #pragma unroll
-      for (int i = 0; i < kThreadRows; i++) read_by_q[i] += dot(values[i][piece], q), read_by_k[i] += dot(values[i][piece], k);
+      for (int i = 0; i < kThreadRows; i++)
+        read_by_q[i] += dot(values[i][piece], q), read_by_k[i] += dot(values[i][piece], k);
     }
     const float q_factor = rsqrtf(warp_sum<kRowLanes>(qq) + kL2NormEps) * kQueryScale;
     const float k_factor = rsqrtf(warp_sum<kRowLanes>(kk) + kL2NormEps);
@@ -79,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_
 
   StateShare state;
   float* const stored = op.head_state(sequence.slot, head);
-  if (sequence.start > 0) state.for_each_piece([&](float(&piece)[4], int at) { load_floats(piece, stored + at); });
+  if (sequence.start > 0) state.for_each_piece([&](float (&piece)[4], int at) { load_floats(piece, stored + at); });
 
   const int role = threadIdx.x / kDeltaHead, index = threadIdx.x % kDeltaHead;
   const int column = index + (role == kQuery   ? op.query_column(key_head)
@@ -123,7 +125,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_
       op.out_head(row, head)[index] = narrow(outputs[index] * factor * weights[0] * silu(widen(projected)));
     }
   }
-  state.for_each_piece([&](float(&piece)[4], int at) { store_floats(stored + at, piece); });
+  state.for_each_piece([&](float (&piece)[4], int at) { store_floats(stored + at, piece); });
 }
 
 }  // namespace

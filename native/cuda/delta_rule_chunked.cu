@@ -67,7 +67,8 @@ template <class Store>
 __device__ __forceinline__ void convolve(const DeltaRule& op, const NinferSequence& sequence, int first_token,
                                          int head_column, Store store) {
   constexpr int kRun = kChunk * kHeadLanes / kThreads;
-  const int channel = threadIdx.x % kHeadLanes * 8, column = head_column + channel, run = threadIdx.x / kHeadLanes * kRun;
+  const int channel = threadIdx.x % kHeadLanes * 8, column = head_column + channel,
+            run = threadIdx.x / kHeadLanes * kRun;
   Packed<8> inputs[kEarlierTaps + kRun] = {};
 #pragma unroll
   for (int i = 0; i < kEarlierTaps + kRun; i++) {
@@ -78,7 +79,8 @@ __device__ __forceinline__ void convolve(const DeltaRule& op, const NinferSequen
   }
   float weights[NINFER_CONV_WIDTH][8];
 #pragma unroll
-  for (int tap = 0; tap < NINFER_CONV_WIDTH; tap++) load_floats(weights[tap], op.conv_weight + tap * op.channels() + column);
+  for (int tap = 0; tap < NINFER_CONV_WIDTH; tap++)
+    load_floats(weights[tap], op.conv_weight + tap * op.channels() + column);
 #pragma unroll
   for (int i = 0; i < kRun; i++) {
     float y[8] = {};
@@ -111,7 +113,8 @@ __device__ void multiply_by_keys(TokenProducts& products, const TokenRows<kDelta
   }
 #pragma unroll
   for (int i = 0; i < kChunk / 2; i++) {
-    products[first_row + lane_index() / 4 + i % 4 / 2 * 8][i / 4 * 8 + lane_index() % 4 * 2 + i % 2] = sums[i / 4][i % 4];
+    products[first_row + lane_index() / 4 + i % 4 / 2 * 8][i / 4 * 8 + lane_index() % 4 * 2 + i % 2] =
+        sums[i / 4][i % 4];
   }
 }
 
@@ -155,7 +158,7 @@ __global__ void __launch_bounds__(kThreads) prepare_chunks(const __grid_constant
   KeyChunk& key_chunk = launch.key_chunks[chunk * op.key_heads + key_head];
   for (const bool is_query : {true, false}) {
     const int column = is_query ? op.query_column(key_head) : op.key_column(key_head);
-    convolve(op, sequence, first_token, column, [&](int token, int channel, float(&y)[8]) {
+    convolve(op, sequence, first_token, column, [&](int token, int channel, float (&y)[8]) {
       const float factor = rsqrtf(warp_sum<kHeadLanes>(dot(y, y)) + kL2NormEps) * (is_query ? kQueryScale : 1);
 #pragma unroll
       for (float& value : y) value *= factor;
@@ -171,7 +174,7 @@ __global__ void __launch_bounds__(kThreads) prepare_chunks(const __grid_constant
   const int first_head = key_head * op.heads_per_key(), end_head = first_head + op.heads_per_key();
   ValueChunk* value_chunks = launch.value_chunks + chunk * op.value_heads;
   for (int head = first_head; head < end_head; head++) {
-    convolve(op, sequence, first_token, op.value_column(head), [&](int token, int channel, float(&y)[8]) {
+    convolve(op, sequence, first_token, op.value_column(head), [&](int token, int channel, float (&y)[8]) {
       store_narrowed(&value_chunks[head].values[channel / kBlockValues].at[token][channel % kBlockValues], y);
     });
   }
@@ -211,7 +214,8 @@ struct ValuesByToken {
 
   // += a * rows^T, over 16 columns of the rows, for the tokens from `first_token` on.
   template <class Rows>
-  __device__ __forceinline__ void add_product(const uint32_t (&a)[4], const Rows& rows, int column, int first_token = 0) {
+  __device__ __forceinline__ void add_product(const uint32_t (&a)[4], const Rows& rows, int column,
+                                              int first_token = 0) {
 #pragma unroll
     for (int n = first_token / 8; n < kChunk / 8; n += 2) {
       uint32_t b[4];
@@ -280,7 +284,8 @@ __device__ void keep_last_inputs(const DeltaRule& op, const NinferSequence& sequ
   for (int token = max(sequence.rows - kEarlierTaps, 0); token < sequence.rows; token++) {
     const auto* source = reinterpret_cast<const uint4*>(op.projected_row(sequence.first_row + token));
     auto* target = reinterpret_cast<uint4*>(op.ring_row(sequence.slot, sequence.start + token));
-    for (int i = blockIdx.x * kThreads + threadIdx.x; i < op.channels() / 8; i += gridDim.x * kThreads) target[i] = source[i];
+    for (int i = blockIdx.x * kThreads + threadIdx.x; i < op.channels() / 8; i += gridDim.x * kThreads)
+      target[i] = source[i];
   }
 }
 
@@ -292,7 +297,8 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
   wait_for_inputs();
   const NinferSequence sequence = op.batch.sequences[blockIdx.y];
   if (sequence.rows == 0) return;
-  const int head = blockIdx.x / kBlocksPerHead, share = blockIdx.x % kBlocksPerHead, key_head = head / op.heads_per_key();
+  const int head = blockIdx.x / kBlocksPerHead, share = blockIdx.x % kBlocksPerHead,
+            key_head = head / op.heads_per_key();
   const int chunks = ceil_div(sequence.rows, kChunk), g = lane_index() / 4, t = lane_index() % 4;
   const int first_value = share * kBlockValues + warp_index() * 16;
 
@@ -314,10 +320,12 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
   const auto for_each_pair = [&, stored = op.head_state(sequence.slot, head)](auto body) {
 #pragma unroll
     for (int i = 0; i < kDeltaHead / 4; i++) {
-      body(state[i / 2] + i % 2 * 2, *reinterpret_cast<float2*>(stored + (first_value + g + i % 2 * 8) * kDeltaHead + i / 2 * 8 + 2 * t));
+      body(state[i / 2] + i % 2 * 2,
+           *reinterpret_cast<float2*>(stored + (first_value + g + i % 2 * 8) * kDeltaHead + i / 2 * 8 + 2 * t));
     }
   };
-  if (sequence.start > 0) for_each_pair([](float* pair, const float2 stored) { pair[0] = stored.x, pair[1] = stored.y; });
+  if (sequence.start > 0)
+    for_each_pair([](float* pair, const float2 stored) { pair[0] = stored.x, pair[1] = stored.y; });
 
   for (int index = 0; index < chunks; index++) {
     wait_for_copies<kStages - 2>();
@@ -330,7 +338,8 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
       const uint32_t values = transpose_matrix(make_pair(pair[0], pair[1]));
       const int token = index * kChunk + i / 2 * 8 + g;
       if (token >= sequence.rows) continue;
-      *reinterpret_cast<uint32_t*>(op.out_head(sequence.first_row + token, head) + first_value + i % 2 * 8 + 2 * t) = values;
+      *reinterpret_cast<uint32_t*>(op.out_head(sequence.first_row + token, head) + first_value + i % 2 * 8 + 2 * t) =
+          values;
     }
   }
   for_each_pair([](const float* pair, float2& stored) { stored = {pair[0], pair[1]}; });
@@ -366,13 +375,14 @@ Task plan_chunked_delta_rule(Gpu& gpu, const NinferDeltaRule& op) {
   ScratchLayout layout;
   const auto key_chunks = layout.take<KeyChunk>(int64_t(chunks) * op.key_heads);
   const auto value_chunks = layout.take<ValueChunk>(int64_t(chunks) * op.value_heads);
-  return {layout.bytes(), [=, &gpu](void* scratch) {
-            const Launch launch{{op}, key_chunks.in(scratch), value_chunks.in(scratch)};
-            prepare(dim3(op.key_heads, chunks), launch);
-            gpu.fence();  // started early, the walk's few blocks would crowd onto the first multiprocessors to fall free
-            walk(dim3(op.value_heads * kBlocksPerHead, op.batch.sequence_count), launch);
-            finish(op.batch.row_count, launch.op);
-          }};
+  return {
+      layout.bytes(), [=, &gpu](void* scratch) {
+        const Launch launch{{op}, key_chunks.in(scratch), value_chunks.in(scratch)};
+        prepare(dim3(op.key_heads, chunks), launch);
+        gpu.fence();  // started early, the walk's few blocks would crowd onto the first multiprocessors to fall free
+        walk(dim3(op.value_heads * kBlocksPerHead, op.batch.sequence_count), launch);
+        finish(op.batch.row_count, launch.op);
+      }};
 }
 
 }  // namespace ninfer::cuda

@@ -98,7 +98,7 @@ class CudaDevice final : public Device {
     stream_ = {gpu_.stream, cudaStreamDestroy};
     uploader_ = std::make_unique<Uploader>(gpu_.stream);
     gpu_.multiprocessors = options.processors > 0 ? options.processors : properties_.multiProcessorCount;
-    gpu_.shared_bytes_per_multiprocessor = properties_.sharedMemPerMultiprocessor;
+    gpu_.shared_bytes_per_block = options.portable ? kPortableSharedBytes : properties_.sharedMemPerBlockOptin;
 
     exchange_ = {allocate(NINFER_DEVICE_MEMORY, matmul_exchange_bytes(gpu_)), cudaFree};
     const Features features = find_features(static_cast<Features*>(exchange_.get()));
@@ -176,7 +176,11 @@ class CudaDevice final : public Device {
     std::function<void()> launch_each = [this, tasks = std::move(tasks), scratch] {
       select();
       gpu_.fence();
-      for (const Task& task : tasks) task.run(scratch);
+      for (auto task = tasks.begin(); task != tasks.end(); ++task) {
+        const auto next = std::find_if(task + 1, tasks.end(), [](const Task& later) { return later.first_reads.runs; });
+        gpu_.upcoming = next == tasks.end() ? FirstReads{} : next->first_reads;
+        task->run(scratch);
+      }
     };
     if (!capture) return launch_each;
     return [this, graph = capture_graph(launch_each)] {
@@ -215,7 +219,7 @@ class CudaDevice final : public Device {
     }
     cudaGraph_t captured = nullptr;
     const cudaError_t status = cudaStreamEndCapture(gpu_.stream, &captured);
-    const Owned<cudaGraph_t> graph(captured, [](cudaGraph_t graph) { graph && cudaGraphDestroy(graph); });
+    const Owned<cudaGraph_t> graph(captured, [](cudaGraph_t graph) { graph&& cudaGraphDestroy(graph); });
     if (failure) std::rethrow_exception(failure);
     check(status, "capture a graph");
 

@@ -43,7 +43,8 @@ __global__ void embed_rows(NinferEmbed op, MatrixLayout layout) {
 }  // namespace
 
 Task plan(Gpu& gpu, const NinferEmbed& op) {
-  const Kernel embed(gpu, with_format(op.table.format, [](auto format) { return embed_rows<decltype(format)>; }), kThreads);
+  const Kernel embed(gpu, with_format(op.table.format, [](auto format) { return embed_rows<decltype(format)>; }),
+                     kThreads);
   const dim3 grid(op.batch.row_count, ceil_div(4 * ceil_div(op.table.inputs, kTileColumns), kThreads));
   return {0, [=](void*) { embed(grid, op, MatrixLayout(op.table)); }};
 }

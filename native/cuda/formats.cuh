@@ -19,14 +19,24 @@ constexpr int kPanelTiles = 8;
 constexpr int kPanelRows = kPanelTiles * kTileRows;
 constexpr int kColumnPadding = 128;
 
-__device__ __forceinline__ __nv_bfloat162 as_bf16_pair(uint32_t bits) { return reinterpret_cast<__nv_bfloat162&>(bits); }
+__device__ __forceinline__ __nv_bfloat162 as_bf16_pair(uint32_t bits) {
+  return reinterpret_cast<__nv_bfloat162&>(bits);
+}
 
 __device__ __forceinline__ uint32_t multiply_pair(uint32_t pair, __nv_bfloat162 factors) {
   const __nv_bfloat162 product = __hmul2(as_bf16_pair(pair), factors);
   return reinterpret_cast<const uint32_t&>(product);
 }
 
-__device__ __forceinline__ uint32_t rotate_right(uint32_t bits, int count) { return __funnelshift_r(bits, bits, count); }
+__device__ __forceinline__ uint32_t rotate_right(uint32_t bits, int count) {
+  return __funnelshift_r(bits, bits, count);
+}
+
+// (bits & mask) | set in one instruction. Left to itself, the compiler spends one on each constant.
+__device__ __forceinline__ uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(mask), "r"(set));
+  return bits;
+}
 
 // What an encoder reads: 64 columns of a slab's row, of which the first `present` exist.
 struct SourceRow {
@@ -124,7 +134,7 @@ struct Nvfp4 {
 #pragma unroll
     for (int w = 0; w < kWords; w++) {
       const uint32_t word = words[w];
-      const __nv_bfloat162 two_scales = as_bf16_pair((rotate_right(scales, 8 * w) & 0x0FF00FF0) | 0x70007000);
+      const __nv_bfloat162 two_scales = as_bf16_pair(mask_and_set(rotate_right(scales, 8 * w), 0x0FF00FF0, 0x70007000));
       const __nv_bfloat162 first = __low2bfloat162(two_scales), second = __high2bfloat162(two_scales);
       pairs[4 * w] = multiply_pair(word & kCode, first);
       pairs[4 * w + 1] = multiply_pair(word << 6 & kCode, first);
@@ -165,24 +175,32 @@ struct Tile {
                    Format::kGroupScales ? *reinterpret_cast<const uint32_t*>(tile + scales_offset(row)) : 0);
   }
 
-  // The whole tile, by a warp: one A operand for each 16 columns.
-  __device__ static void decode(uint32_t (&operands)[4][4], const uint8_t* tile) {
-    uint32_t words[2][Format::kWords], pairs[2][kTilePairs];
-#pragma unroll
-    for (int w = 0; w < Format::kWords; w += 2) {
-      const uint4 piece = reinterpret_cast<const uint4*>(tile)[w / 2 * kWarp + lane_index()];
-      words[0][w] = piece.x, words[0][w + 1] = piece.y, words[1][w] = piece.z, words[1][w + 1] = piece.w;
-    }
+  // A lane's share of the tile.
+  struct Share {
+    uint32_t words[2][Format::kWords];
     uint2 scales{};
-    if (Format::kGroupScales) scales = *reinterpret_cast<const uint2*>(tile + scales_offset(lane_index() / 4));
-    Format::decode(pairs[0], words[0], scales.x);
-    Format::decode(pairs[1], words[1], scales.y);
+
+    __device__ void load(const uint8_t* tile) {
 #pragma unroll
-    for (int p = 0; p < kTilePairs; p++) {
-      operands[p / 2][p % 2 * 2] = pairs[0][p];
-      operands[p / 2][p % 2 * 2 + 1] = pairs[1][p];
+      for (int w = 0; w < Format::kWords; w += 2) {
+        const uint4 piece = reinterpret_cast<const uint4*>(tile)[w / 2 * kWarp + lane_index()];
+        words[0][w] = piece.x, words[0][w + 1] = piece.y, words[1][w] = piece.z, words[1][w + 1] = piece.w;
+      }
+      if (Format::kGroupScales) scales = *reinterpret_cast<const uint2*>(tile + scales_offset(lane_index() / 4));
     }
-  }
+
+    // One A operand for each 16 columns.
+    __device__ void decode(uint32_t (&operands)[4][4]) const {
+      uint32_t pairs[2][kTilePairs];
+      Format::decode(pairs[0], words[0], scales.x);
+      Format::decode(pairs[1], words[1], scales.y);
+#pragma unroll
+      for (int p = 0; p < kTilePairs; p++) {
+        operands[p / 2][p % 2 * 2] = pairs[0][p];
+        operands[p / 2][p % 2 * 2 + 1] = pairs[1][p];
+      }
+    }
+  };
 };
 
 // Where things are in a NinferMatrix.
@@ -197,7 +215,9 @@ class MatrixLayout {
 
   __host__ __device__ int panels() const { return panels_; }
   __host__ __device__ int tiles_across() const { return tiles_across_; }
-  __host__ __device__ int64_t tiles_bytes() const { return int64_t(panels_) * tiles_across_ * kPanelTiles * tile_bytes_; }
+  __host__ __device__ int64_t tiles_bytes() const {
+    return int64_t(panels_) * tiles_across_ * kPanelTiles * tile_bytes_;
+  }
   int64_t bytes() const { return tiles_bytes() + panels_ * kPanelRows * sizeof(float); }
 
   __host__ __device__ uint8_t* tiles() const { return data_; }

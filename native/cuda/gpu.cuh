@@ -38,10 +38,11 @@ class CublasLt;
 struct Gpu {
   cudaStream_t stream = nullptr;
   int multiprocessors = 0;
-  int shared_bytes_per_multiprocessor = 0;
+  int shared_bytes_per_block = 0;
   Features features;
   std::shared_ptr<CublasLt> cublaslt;  // may be null
-  void* matmul_exchange = nullptr;     // see matmul_stream.cu
+  void* matmul_exchange = nullptr;     // see matmul_exchange.cuh
+  FirstReads upcoming;                 // while a task runs: those of the next task that has any
   bool next_may_overlap = false;
 
   // The next kernel starts only when everything before it has ended.
@@ -74,8 +75,8 @@ class Kernel {
     cudaLaunchAttribute overlap{};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{grid, dim3(threads_), size_t(shared_bytes_), gpu_->stream, &overlap,
-                                    gpu_->next_may_overlap ? 1u : 0u};
+    const cudaLaunchConfig_t config{grid,         dim3(threads_), size_t(shared_bytes_),
+                                    gpu_->stream, &overlap,       gpu_->next_may_overlap ? 1u : 0u};
     check(cudaLaunchKernelEx(&config, function_, arguments...), "launch a kernel");
     gpu_->next_may_overlap = gpu_->features.overlapping_launches;
   }

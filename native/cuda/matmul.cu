@@ -4,8 +4,8 @@
 namespace ninfer::cuda {
 
 Task plan(Gpu& gpu, const NinferMatmul& op) {
-  // Expanding a matrix costs about as much as streaming it three times.
-  constexpr int kMostStreamedRows = 256;
+  // Up to here, streaming a matrix once for every 64 rows takes less time than expanding it.
+  constexpr int kMostStreamedRows = 384;
   // An expanded head would be the largest thing in scratch memory by far.
   constexpr int64_t kMostExpandedWeights = 256 << 20;
 

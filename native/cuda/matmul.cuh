@@ -20,16 +20,15 @@ inline int total_outputs(const NinferMatmul& op) {
   return outputs;
 }
 
-// The second half of the RMSNorm of one row of x, by a whole warp.
+// The second half of the RMSNorm of one row of x, by kLanes neighbouring lanes.
+template <int kLanes>
 __device__ __forceinline__ float norm_factor(const NinferMatmul& op, int row) {
   if (!op.squares) return 1;
   const int width = op.weights[0].inputs, count = squares_per_row(width);
-  const float* squares = op.squares + int64_t(row) * count;
-  // The first two loads are written out so that they, and those of a caller's other rows, are in flight together.
-  const int lane = lane_index();
-  float sum = (lane < count ? squares[lane] : 0) + (lane + kWarp < count ? squares[lane + kWarp] : 0);
-  for (int i = lane + 2 * kWarp; i < count; i += kWarp) sum += squares[i];
-  return rsqrtf(warp_sum(sum) / width + op.eps);
+  float sum = 0;
+#pragma unroll 8
+  for (int i = lane_index() % kLanes; i < count; i += kLanes) sum += op.squares[int64_t(row) * count + i];
+  return rsqrtf(warp_sum<kLanes>(sum) / width + op.eps);
 }
 
 }  // namespace ninfer::cuda

@@ -5,106 +5,120 @@
 #pragma once
 
 #include "matmul.cuh"
-#include "ptx.cuh"
+#include "matmul_exchange.cuh"
 
-namespace ninfer::cuda {
+namespace ninfer::cuda::streaming {
 
 static_assert(kPanelRows == NINFER_SQUARES_SPAN && kTileRows == 2 * NINFER_INTERLEAVE_ROWS);
 
-template <int kGroups>
 struct EpilogueMemory {
-  float norm_factors[kGroups * 8];
-  float squares[kPanelTiles][kGroups * 8];
+  float norm_factors[kMostRows];
+  float squares[kPanelTiles][kMostRows];
 };
 
-// Made and applied by all the multiplying warps of a block together.
+struct PanelPlace {
+  int outputs;       // of the matrix
+  int first_column;  // of the matrix, among those joined
+  int panel;
+  int team;
+};
+
+// Made and applied by a whole team, for its kGroups groups of rows.
 template <int kGroups>
 class PanelEpilogue {
  public:
-  // Only loads, so that their latency passes while the caller waits for other blocks' sums.
-  __device__ PanelEpilogue(const NinferMatmul& op, const float* row_scales, int outputs, int first_column, int panel)
-      : op_(op),
-        outputs_(outputs),
-        first_column_(first_column),
-        output_(panel * kPanelRows + warp_index() * kTileRows + lane_index() / 4),
-        row_(pinned(lane_index() % 4 * 2)),
-        scales_{row_scales[output_], row_scales[output_ + 8]} {
-    if (op.epilogue != NINFER_ADD_RESIDUAL || output_ >= outputs) return;
-    norm_weights_[0] = op.residual.norm_weight[output_];
-    norm_weights_[1] = op.residual.norm_weight[output_ + 8];
-    for_each_sum([&](int group, int i, int row, int output) {
-      residual_[group][i] = op.residual.values[row * outputs + output];
-    });
+  __device__ PanelEpilogue(const NinferMatmul& op, PanelPlace place)
+      : op_(op), place_(place), output_(place.panel * kPanelRows + warp_in_team() * kTileRows + lane_index() / 4) {}
+
+  // For before the main loop: a load from DRAM waits behind every weight that has been asked for.
+  __device__ void load_early(const float* row_scales) {
+    scales_[0] = row_scales[output_], scales_[1] = row_scales[output_ + 8];
+    if (op_.epilogue != NINFER_ADD_RESIDUAL || output_ >= place_.outputs) return;
+    norm_weights_[0] = op_.residual.norm_weight[output_], norm_weights_[1] = op_.residual.norm_weight[output_ + 8];
+    if (kResidualFitsEarly) load_residual();
   }
 
-  __device__ void apply(float (&sums)[kGroups][4], EpilogueMemory<kGroups>& memory) const {
-    for_each_sum([&](int group, int i, int row, int) { sums[group][i] *= scales_[i / 2] * memory.norm_factors[row]; });
-    if (op_.epilogue == NINFER_ADD_RESIDUAL) return add_residual(sums, memory);
-    for_each_sum([&](int group, int i, int row, int output) {
-      const int64_t row_start = int64_t(row) * op_.out_stride + first_column_;
-      if (op_.epilogue == NINFER_STORE_FP32) {
-        static_cast<float*>(op_.out)[row_start + output] = sums[group][i];
-      } else if (op_.epilogue == NINFER_STORE_BF16) {
-        static_cast<NinferBf16*>(op_.out)[row_start + output] = narrow(sums[group][i]);
-      } else if (i < 2) {
-        const int column = output / kTileRows * 8 + output % 8;
-        static_cast<NinferBf16*>(op_.out)[row_start + column] = narrow(silu(sums[group][i]) * sums[group][i % 2 + 2]);
-      }
-    });
+  // For before the wait for other blocks' sums.
+  __device__ void load_late() {
+    if (!kResidualFitsEarly && op_.epilogue == NINFER_ADD_RESIDUAL) load_residual();
+  }
+
+  __device__ void apply(float (&sums)[kGroups][4], EpilogueMemory& memory) const {
+    for_each_sum(0, [&](int g, int i, int) { sums[g][i] *= scales_[i / 2] * memory.norm_factors[row(g, i)]; });
+    if (op_.epilogue == NINFER_ADD_RESIDUAL) {
+      add_residual(sums, memory);
+    } else if (op_.epilogue == NINFER_SWIGLU) {
+      NinferBf16* out = static_cast<NinferBf16*>(op_.out) + output_ / kTileRows * 8 + output_ % 8;
+      for_each_sum(op_.out_stride, [&](int g, int i, int at) {
+        if (i < 2) out[at] = narrow(silu(sums[g][i]) * sums[g][i % 2 + 2]);
+      });
+    } else if (op_.epilogue == NINFER_STORE_BF16) {
+      NinferBf16* out = static_cast<NinferBf16*>(op_.out) + place_.first_column + output_;
+      for_each_sum(op_.out_stride, [&](int g, int i, int at) { out[at] = narrow(sums[g][i]); });
+    } else {
+      float* out = static_cast<float*>(op_.out) + place_.first_column + output_;
+      for_each_sum(op_.out_stride, [&](int g, int i, int at) { out[at] = sums[g][i]; });
+    }
   }
 
  private:
-  // Stops the compiler from working out every address ahead of the main loop, which has no registers to keep them in.
-  __device__ static int pinned(int value) {
-    asm volatile("" : "+r"(value));
-    return value;
-  }
+  static constexpr bool kResidualFitsEarly = kGroups <= 2;  // in the registers that the main loop leaves
 
-  // Skips what lies outside the matrix or the batch.
+  __device__ int first_row() const { return place_.team * kGroups * 8; }
+  __device__ int row(int group, int i) const { return first_row() + group * 8 + lane_index() % 4 * 2 + i % 2; }
+
+  // Calls body(group, i, distance from this lane's first output in row 0), skipping what lies outside the result.
   template <class Body>
-  __device__ __forceinline__ void for_each_sum(Body body) const {
+  __device__ __forceinline__ void for_each_sum(int stride, Body body) const {
+    // Or the compiler would work out every address ahead of the main loop, which has no registers to keep them in.
+    asm volatile("" : "+r"(stride));
 #pragma unroll
     for (int group = 0; group < kGroups; group++) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        const int row = row_ + group * 8 + i % 2, output = output_ + i / 2 * 8;
-        if (row < op_.rows && output < outputs_) body(group, i, row, output);
+        const int output = i / 2 * 8;
+        if (row(group, i) < op_.rows && output_ + output < place_.outputs)
+          body(group, i, row(group, i) * stride + output);
       }
     }
   }
 
-  __device__ void add_residual(const float (&sums)[kGroups][4], EpilogueMemory<kGroups>& memory) const {
+  __device__ void load_residual() {
+    const float* values = op_.residual.values + output_;
+    for_each_sum(place_.outputs, [&](int g, int i, int at) { residual_[g][i] = values[at]; });
+  }
+
+  __device__ void add_residual(const float (&sums)[kGroups][4], EpilogueMemory& memory) const {
     const NinferResidual& residual = op_.residual;
     float squares[kGroups][2] = {};
-    for_each_sum([&](int group, int i, int row, int output) {
-      const float x = residual_[group][i] + sums[group][i];
-      residual.values[row * outputs_ + output] = x;
-      residual.normed.values[row * outputs_ + output] = narrow(x * norm_weights_[i / 2]);
-      squares[group][i % 2] += x * x;
+    for_each_sum(place_.outputs, [&](int g, int i, int at) {
+      const float x = residual_[g][i] + sums[g][i];
+      (residual.values + output_)[at] = x;
+      (residual.normed.values + output_)[at] = narrow(x * norm_weights_[i / 2]);
+      squares[g][i % 2] += x * x;
     });
 #pragma unroll
     for (int i = 0; i < 2 * kGroups; i++) {
       const float sum = warp_sum<8, 4>(squares[i / 2][i % 2]);
-      if (lane_index() < 4) memory.squares[warp_index()][i / 2 * 8 + lane_index() * 2 + i % 2] = sum;
+      if (lane_index() < 4) memory.squares[warp_in_team()][row(i / 2, i)] = sum;
     }
-    sync_first_threads<kPanelTiles * kWarp>();
-    if (const int row = threadIdx.x; row < op_.rows) {
+    sync_team(place_.team);
+    if (const int thread = threadIdx.x % kTeamThreads, row = first_row() + thread;
+        thread < kGroups * 8 && row < op_.rows) {
       float sum = 0;
 #pragma unroll
       for (int warp = 0; warp < kPanelTiles; warp++) sum += memory.squares[warp][row];
-      residual.normed.squares[row * squares_per_row(outputs_) + output_ / kPanelRows] = sum;
+      residual.normed.squares[row * squares_per_row(place_.outputs) + place_.panel] = sum;
     }
-    sync_first_threads<kPanelTiles * kWarp>();
+    sync_team(place_.team);
   }
 
   const NinferMatmul& op_;
-  int outputs_;
-  int first_column_;
+  PanelPlace place_;
   int output_;
-  int row_;
-  float scales_[2];
-  float norm_weights_[2];
-  float residual_[kGroups][4];
+  float scales_[2] = {};
+  float norm_weights_[2] = {};
+  float residual_[kGroups][4] = {};
 };
 
-}  // namespace ninfer::cuda
+}  // namespace ninfer::cuda::streaming

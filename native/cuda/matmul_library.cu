@@ -27,7 +27,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int column = 0; column < kColumnPadding; column += kTileColumns) {
     uint32_t operands[4][4];
-    Tile<Format>::decode(operands, layout.tile(first_row, first_column + column));
+    typename Tile<Format>::Share share;
+    share.load(layout.tile(first_row, first_column + column));
+    share.decode(operands);
 #pragma unroll
     for (int i = 0; i < 16; i++) rows[lane / 4 + i % 2 * 8][column / 2 + i / 2 * 4 + lane % 4] = operands[i / 4][i % 4];
   }
@@ -55,8 +57,8 @@ template <int kEpilogue>
 __global__ void __launch_bounds__(kThreads) apply_epilogue(NinferMatmul op, Products products) {
   begin_kernel();
   const int64_t row = blockIdx.x;
-  const float factor = norm_factor(op, row);
-  const auto load_scaled = [&](float(&y)[8], int output) {
+  const float factor = norm_factor<kWarp>(op, row);
+  const auto load_scaled = [&](float (&y)[8], int output) {
     const Packed<8> raw = load_packed<8>(products.values + row * products.stride + output);
     load_floats(y, products.scales + output);
 #pragma unroll
@@ -129,8 +131,9 @@ Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op) {
     expand.emplace_back(gpu, kernel, kThreads);
   }
   const CublasLt::Product multiply = gpu.cublaslt->plan(op.rows, stride, inputs);
-  void (*const epilogues[])(NinferMatmul, Products) = {apply_epilogue<NINFER_STORE_BF16>, apply_epilogue<NINFER_STORE_FP32>,
-                                   apply_epilogue<NINFER_SWIGLU>, apply_epilogue<NINFER_ADD_RESIDUAL>};
+  void (*const epilogues[])(NinferMatmul, Products) = {apply_epilogue<NINFER_STORE_BF16>,
+                                                       apply_epilogue<NINFER_STORE_FP32>, apply_epilogue<NINFER_SWIGLU>,
+                                                       apply_epilogue<NINFER_ADD_RESIDUAL>};
   const Kernel finish(gpu, epilogues[op.epilogue], kThreads);
 
   return {layout.bytes(), [=, &gpu](void* scratch) {

@@ -98,7 +98,8 @@ __device__ __forceinline__ T warp_sum(T value) {
 template <int kLanes = kWarp, class T>
 __device__ __forceinline__ T warp_max(T value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
 }
 

@@ -102,7 +102,8 @@ __global__ void fill_with_noise(NinferRandomFill op) {
 }  // namespace
 
 Task plan(Gpu& gpu, const NinferPack& op) {
-  const Kernel pack(gpu, with_format(op.target.format, [](auto format) { return pack_rows<decltype(format)>; }), kThreads);
+  const Kernel pack(gpu, with_format(op.target.format, [](auto format) { return pack_rows<decltype(format)>; }),
+                    kThreads);
   return {0, [=, &gpu](void*) {
             const int threads_per_row = 4 * ceil_div(op.source.inputs, kTileColumns);
             pack(dim3(op.source.rows, ceil_div(threads_per_row, kThreads)), op, MatrixLayout(op.target));

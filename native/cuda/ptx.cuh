@@ -15,7 +15,7 @@ namespace ninfer::cuda {
 // ---- Overlapping launches: see gpu.cuh ----
 
 __device__ __forceinline__ void wait_for_inputs() {
-  NINFER_SINCE_SM90(asm volatile("griddepcontrol.wait;" ::: "memory"));
+  NINFER_SINCE_SM90(asm volatile("griddepcontrol.wait;" :: : "memory"));
 }
 
 // The next kernel starts once one thread of every block has said this.
@@ -58,10 +58,10 @@ __device__ __forceinline__ void wait_for_copies() {
 
 // ---- Barriers ----
 
-// __syncthreads() for the block's first kThreads threads.
+// __syncthreads() for the kThreads threads that name the same one of the block's 16 hardware barriers.
 template <int kThreads>
-__device__ __forceinline__ void sync_first_threads() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+__device__ __forceinline__ void sync_threads(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
 // A barrier in shared memory. A phase ends when its arrivals, and the bytes that they announced, are all in.
@@ -79,8 +79,8 @@ class Barrier {
   }
 
   __device__ void arrive_expecting(int bytes) {
-    NINFER_SINCE_SM90(asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
-                                   : "memory"));
+    NINFER_SINCE_SM90(
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory"));
   }
 
   // A new barrier counts as having just ended a phase of parity 1.
@@ -110,15 +110,18 @@ class Barrier {
 
 // Orders this thread's ordinary shared-memory accesses before those of the copy engine and of warpgroup MMAs.
 __device__ __forceinline__ void fence_async_proxy() {
-  NINFER_SINCE_SM90(asm volatile("fence.proxy.async.shared::cta;" ::: "memory"));
+  NINFER_SINCE_SM90(asm volatile("fence.proxy.async.shared::cta;" :: : "memory"));
 }
 
 __device__ __forceinline__ void copy_bulk(void* target, const void* source, int bytes, Barrier& done, uint64_t policy) {
   NINFER_SINCE_SM90(asm volatile(
       "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
           shared_address(target)),
-      "l"(source), "r"(bytes), "r"(done.address()), "l"(policy)
-      : "memory"));
+      "l"(source), "r"(bytes), "r"(done.address()), "l"(policy) : "memory"));
+}
+
+__device__ __forceinline__ void prefetch_bulk(const void* source, int bytes) {
+  NINFER_SINCE_SM90(asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes)));
 }
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
@@ -129,14 +132,14 @@ __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, i
   NINFER_SINCE_SM90(asm volatile(
       "cp.async.bulk.tensor.2d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
           shared_address(target)),
-      "l"(&map), "r"(column), "r"(row), "r"(done.address())
-      : "memory"));
+      "l"(&map), "r"(column), "r"(row), "r"(done.address()) : "memory"));
 }
 
 // ---- Tensor cores ----
 //
 // Lane 4g + t holds, of an 8 x 8 BF16 matrix, columns 2t and 2t + 1 of row g. A 16 x 16 A operand is four of them: top
-// left, bottom left, top right, bottom right. The sums of a 16 x 8 product are the same two columns of rows g and g + 8.
+// left, bottom left, top right, bottom right. The sums of a 16 x 8 product are the same two columns of rows g and g
+// + 8.
 
 // Lanes 8i to 8i + 7 point at the rows of matrix i.
 __device__ __forceinline__ void load_matrices(uint32_t (&matrices)[4], const void* row) {

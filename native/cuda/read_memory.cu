@@ -28,9 +28,8 @@ __global__ void read_once(const uint4* source, int64_t count) {
 Task plan(Gpu& gpu, const NinferReadMemory& op) {
   const Kernel read(gpu, read_once, kThreads);
   const int64_t count = op.bytes / sizeof(uint4);
-  return {0, [=](void*) {
-            read(ceil_div(count, kThreads * kLoadsInFlight), static_cast<const uint4*>(op.source), count);
-          }};
+  return {
+      0, [=](void*) { read(ceil_div(count, kThreads * kLoadsInFlight), static_cast<const uint4*>(op.source), count); }};
 }
 
 }  // namespace ninfer::cuda

@@ -33,7 +33,8 @@ struct Logits {
 
   __device__ Logits(const NinferSample& op, int index, int slot)
       : lane(op.lanes[slot]), values(op.logits + int64_t(index) * op.logits_stride) {
-    counts = lane.presence_penalty != 0 || lane.frequency_penalty != 0 ? op.counts + int64_t(slot) * op.token_count : nullptr;
+    counts = lane.presence_penalty != 0 || lane.frequency_penalty != 0 ? op.counts + int64_t(slot) * op.token_count
+                                                                       : nullptr;
   }
 
   // NaN becomes the lowest value.
@@ -55,6 +56,13 @@ __global__ void __launch_bounds__(kSurveyThreads) find_slice_bests(NinferSample 
   }
   best = warp_max(best);
   if (lane_index() == 0) bests[blockIdx.y * slices + slice] = best;
+}
+
+// In two halves, because a 64-bit addition in shared memory is a retry loop, which crawls when many tokens tie.
+__device__ void add_atomically(Weight& sum, Weight weight) {
+  uint32_t* halves = reinterpret_cast<uint32_t*>(&sum);
+  const uint32_t low = uint32_t(weight), carry = atomicAdd(&halves[0], low) > ~low;
+  if (const uint32_t high = uint32_t(weight >> 32) + carry) atomicAdd(&halves[1], high);
 }
 
 // The block's collective operations. Every thread calls each, and gets the same result.
@@ -84,7 +92,7 @@ struct Collective {
       __syncthreads();
       for_each_key([&](uint32_t key) {
         if (key > cut || __clz(key ^ found) < known_bits) return;
-        atomicAdd(&bins[key << known_bits >> (32 - kDigitBits)], weight_of(key));
+        add_atomically(bins[key << known_bits >> (32 - kDigitBits)], weight_of(key));
       });
       __syncthreads();
 
@@ -132,7 +140,9 @@ __device__ int draw(const Logits& logits, int token_count, const float* bests, i
   for (int slice = threadIdx.x; slice < slices; slice += kThreads) winner = max(winner, rank(bests[slice], slice));
   if (threadIdx.x == 0) live_count = 0;
   const float best = bests[~uint32_t(block.largest(winner))];
-  const auto distance = [&](float logit) { return logit == best ? 0 : greedy ? INFINITY : (best - logit) / lane.temperature; };
+  const auto distance = [&](float logit) {
+    return logit == best ? 0 : greedy ? INFINITY : (best - logit) / lane.temperature;
+  };
 
   const auto one_each = [](uint32_t) { return Weight(1); };
   const auto top_k = [&](Weight) { return Weight(lane.top_k); };

@@ -22,11 +22,13 @@ __device__ __forceinline__ uint64_t describe(const void* tile, int column) {
 }
 
 // Registers that were written since the last batch must be declared before the next.
-__device__ __forceinline__ void begin_batch() { NINFER_ON_SM90A(asm volatile("wgmma.fence.sync.aligned;" ::: "memory")); }
+__device__ __forceinline__ void begin_batch() {
+  NINFER_ON_SM90A(asm volatile("wgmma.fence.sync.aligned;" :: : "memory"));
+}
 
 template <int kGroups>
 __device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
-  NINFER_ON_SM90A(asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory"));
+  NINFER_ON_SM90A(asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" :: : "memory"));
   // The compiler must not use the sums before the wait.
 #pragma unroll
   for (auto& group : sums) asm volatile("" : "+f"(group[0]), "+f"(group[1]), "+f"(group[2]), "+f"(group[3])::"memory");
@@ -36,10 +38,10 @@ __device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
 template <int kGroups>
 __device__ __forceinline__ void mma(float (&sums)[kGroups][4], const uint32_t (&a)[4], uint64_t b) {
 #define NINFER_SUMS(g) "+f"(sums[g][0]), "+f"(sums[g][1]), "+f"(sums[g][2]), "+f"(sums[g][3])
-#define NINFER_WGMMA(n, operands, ...)                                                                  \
-  NINFER_ON_SM90A(asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands ", 1, 1, 1, 0;" \
-                               : __VA_ARGS__                                                            \
-                               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)))
+#define NINFER_WGMMA(n, operands, ...)                                                              \
+  NINFER_ON_SM90A(asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands \
+                               ", 1, 1, 1, 0;" : __VA_ARGS__ : "r"(a[0]),                           \
+                               "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)))
   if constexpr (kGroups == 1) {
     NINFER_WGMMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", NINFER_SUMS(0));
   } else if constexpr (kGroups == 2) {

@@ -1,0 +1,317 @@
+// y = epilogue(x * W^T) for packed W and up to 64 rows of x.
+//
+// Bound:    memory. Each weight byte is read once.
+// Mapping:  W is the A operand, so rows 1 to 8 cost the same. A step is 128 columns of a panel of 128 outputs, and each
+//           block takes an equal slice of all the steps, whatever the shape. Two teams of eight warps multiply
+//           alternate steps, while three more warps fetch W, fetch x, and finish the norm of x. The block with a
+//           panel's first step adds the other blocks' sums, in order, and applies the epilogue.
+// Ordering: the ring fills with W before wait_for_inputs(). As it drains, the next matrix's first steps are called into
+//           L2, so that the memory bus does not rest between kernels.
+// Promise:  a row's result does not depend on the other rows.
+#pragma once
+
+#include "matmul_epilogue.cuh"
+#include "matmul_exchange.cuh"
+#include "warpgroup.cuh"
+
+namespace ninfer::cuda::streaming {
+
+constexpr int kStepColumns = kColumnPadding;
+constexpr int kStepTiles = kStepColumns / kTileColumns;
+constexpr int kXRowBytes = kTileColumns * sizeof(NinferBf16);
+constexpr int kMostStages = 16;
+constexpr int kPrefetchBytes = 56 << 10;  // a block's share of what the bus delivers between two kernels
+constexpr int kThreads = kTeams * kTeamThreads + 3 * kWarp;
+
+// One of the joined matrices, and the slices that share it.
+struct Part {
+  MatrixLayout layout;
+  int format;
+  int outputs;
+  int first_column;
+  int first_slice;
+  int slices;
+  int steps;
+  int step_bytes;  // of W
+  int stages;      // a multiple of kTeams
+
+  __device__ int steps_per_panel() const { return layout.tiles_across() / kStepTiles; }
+  __device__ int first_step(int slice) const { return uint32_t(steps) * (slice - first_slice) / slices; }
+  __device__ int slice_of(int step) const { return first_slice + (uint32_t(step + 1) * slices - 1) / steps; }
+};
+
+struct Launch {
+  CUtensorMap x_map;  // with bulk copies
+  bool bulk_copies;
+  int ring_bytes;
+  uint4* exchange;
+  FirstReads next;
+  Part parts[NINFER_MAX_JOINED];
+  NinferMatmul op;
+};
+
+__host__ __device__ constexpr int x_tile_bytes(int groups) { return groups * 8 * kXRowBytes; }
+
+struct StageBarriers {
+  Barrier filled;
+  Barrier emptied;
+};
+
+// What follows the ring in shared memory.
+struct Control {
+  HandoverMemory handover;
+  EpilogueMemory epilogue;
+  StageBarriers stages[kMostStages];
+  Barrier norm_ready;
+};
+
+// A warp's place in the ring. A stage is a step's x, as swizzled tiles of [rows, 64 columns], and then its W.
+template <int kGroups>
+class Ring {
+ public:
+  static constexpr int kXBytes = kStepTiles * x_tile_bytes(kGroups);
+
+  __device__ Ring(uint8_t* memory, StageBarriers* barriers, const Part& part)
+      : memory_(memory), barriers_(barriers), stage_bytes_(kXBytes + part.step_bytes), stages_(part.stages) {}
+
+  __device__ uint8_t* x_tile(int tile) const { return memory_ + stage_ * stage_bytes_ + tile * x_tile_bytes(kGroups); }
+  __device__ uint8_t* weights() const { return x_tile(kStepTiles); }
+  __device__ Barrier& filled() const { return barriers_[stage_].filled; }
+
+  __device__ void wait_until_filled() const { filled().wait(lap_); }
+  __device__ void wait_until_emptied() const { barriers_[stage_].emptied.wait(lap_ ^ 1); }
+
+  __device__ void mark_emptied() const {
+    __syncwarp();
+    if (lane_index() == 0) barriers_[stage_].emptied.arrive();
+  }
+
+  __device__ void advance(int stages = 1) {
+    stage_ += stages;
+    if (stage_ >= stages_) stage_ -= stages_, lap_ ^= 1;
+  }
+
+ private:
+  uint8_t* memory_;
+  StageBarriers* barriers_;
+  int stage_bytes_;
+  int stages_;
+  int stage_ = 0;
+  int lap_ = 0;
+};
+
+// One block's run of steps, for kGroups groups of 8 rows. Each public method is the whole life of some of its warps.
+template <int kGroups, bool kWarpgroups>
+class Slice {
+ public:
+  __device__ Slice(const Launch& launch, const Part& part, int slice, uint8_t* memory, Control& control)
+      : launch_(launch),
+        part_(part),
+        control_(control),
+        ring_(memory, control.stages, part),
+        slice_(slice),
+        begin_(part.first_step(slice)),
+        end_(part.first_step(slice + 1)) {}
+
+  __device__ void fetch_weights() {
+    if (launch_.bulk_copies && lane_index() != 0) return;
+    const uint64_t policy = evict_first_policy();
+    for (int step = begin_; step < end_; step++, ring_.advance()) {
+      const uint8_t* source = part_.layout.tiles() + int64_t(step) * part_.step_bytes;
+      ring_.wait_until_emptied();
+      if (launch_.bulk_copies) {
+        ring_.filled().arrive_expecting(part_.step_bytes);
+        copy_bulk(ring_.weights(), source, part_.step_bytes, ring_.filled(), policy);
+      } else {
+#pragma unroll 2
+        for (int at = lane_index() * 16; at < part_.step_bytes; at += kWarp * 16) {
+          copy_async(ring_.weights() + at, source + at);
+        }
+        ring_.filled().arrive_after_copies();
+      }
+    }
+    if (launch_.bulk_copies) prefetch_next_matrix();
+    outlast_copies();
+  }
+
+  __device__ void fetch_x() {
+    if (launch_.bulk_copies) {
+      if (lane_index() != 0) return;
+      prefetch_tensor_map(launch_.x_map);
+    }
+    const int columns = part_.steps_per_panel() * kStepColumns;
+    int column = begin_ % part_.steps_per_panel() * kStepColumns;
+    wait_for_inputs();
+    for (int step = begin_; step < end_; step++, ring_.advance()) {
+      ring_.wait_until_emptied();
+      if (launch_.bulk_copies) ring_.filled().arrive_expecting(ring_.kXBytes);
+#pragma unroll
+      for (int tile = 0; tile < kStepTiles; tile++, column += kTileColumns) {
+        if (launch_.bulk_copies) {
+          copy_box(ring_.x_tile(tile), launch_.x_map, column, 0, ring_.filled());
+        } else {
+          copy_x_tile(ring_.x_tile(tile), column);
+        }
+      }
+      if (!launch_.bulk_copies) ring_.filled().arrive_after_copies();
+      if (column == columns) column = 0;
+    }
+    outlast_copies();
+  }
+
+  __device__ void finish_norm() {
+    wait_for_inputs();
+    for (int row = lane_index(); row < launch_.op.rows; row += kWarp) {
+      control_.epilogue.norm_factors[row] = norm_factor<1>(launch_.op, row);
+    }
+    control_.norm_ready.arrive();
+  }
+
+  __device__ void multiply(int team) {
+    constexpr int kKept = kept_groups(kGroups);
+    const bool team_keeps_rows = team * kKept < kGroups;
+    const int per_panel = part_.steps_per_panel();
+    const Exchange<kKept> exchange(launch_.exchange);
+    int step = begin_ + team;
+    ring_.advance(team);
+    wait_for_inputs();
+    for (int panel = begin_ / per_panel; panel * per_panel < end_; panel++) {
+      const bool ends_here = panel * per_panel >= begin_;
+      const int panel_end = (panel + 1) * per_panel, end_slice = part_.slice_of(panel_end - 1) + 1;
+      PanelEpilogue<kKept> epilogue(launch_.op, {part_.outputs, part_.first_column, panel, team});
+      if (ends_here && team_keeps_rows) epilogue.load_early(part_.layout.row_scales());
+
+      float sums[kGroups][4] = {}, kept[kKept][4];
+      with_format(part_.format, [&](auto format) {
+        for (const int stop = min(end_, panel_end); step < stop; step += kTeams, ring_.advance(kTeams)) {
+          multiply_step<decltype(format)>(sums);
+        }
+      });
+      hand_over(kept, sums, team, control_.handover);
+      if (!team_keeps_rows) continue;
+
+      if (ends_here) {
+        epilogue.load_late();
+        exchange.add_from(slice_ + 1, end_slice, kept);
+        control_.norm_ready.wait(0);
+        epilogue.apply(kept, control_.epilogue);
+      } else {
+        exchange.send(slice_, kept);
+      }
+    }
+  }
+
+ private:
+  // One step for each that the multiplying warps finish, which keeps the same number of bytes in flight.
+  __device__ void prefetch_next_matrix() {
+    const FirstReads& next = launch_.next;
+    if (slice_ >= next.runs) return;
+    const int first = uint32_t(next.units) * slice_ / next.runs;
+    const int count = min(min(kPrefetchBytes / next.unit_bytes, part_.stages), next.units - first);
+    for (int unit = first; unit < first + count; unit++, ring_.advance()) {
+      ring_.wait_until_emptied();
+      prefetch_bulk(advance_bytes(next.address, int64_t(unit) * next.unit_bytes), next.unit_bytes);
+    }
+  }
+
+  __device__ void copy_x_tile(uint8_t* tile, int first_column) const {
+    const NinferMatmul& op = launch_.op;
+    const int width = op.weights[0].inputs, chunk = lane_index() % 8, column = first_column + chunk * 8;
+#pragma unroll 4
+    for (int row = lane_index() / 8; row < kGroups * 8; row += kWarp / 8) {
+      const bool present = row < op.rows && column < width;
+      copy_async(tile + row * kXRowBytes + swizzled_chunk(row, chunk) * 16, op.x + (present ? row * width + column : 0),
+                 present);
+    }
+  }
+
+  // A thread may not end before its own asynchronous copies.
+  __device__ static void outlast_copies() {
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  template <class Format>
+  __device__ __forceinline__ void multiply_step(float (&sums)[kGroups][4]) const {
+    ring_.wait_until_filled();
+    typename Tile<Format>::Share packed[kStepTiles];
+#pragma unroll
+    for (int tile = 0; tile < kStepTiles; tile++) {
+      packed[tile].load(ring_.weights() + (tile * kPanelTiles + warp_in_team()) * Tile<Format>::kBytes);
+    }
+#pragma unroll
+    for (int tile = 0; tile < kStepTiles; tile++) {
+      uint32_t weights[4][4];
+      packed[tile].decode(weights);
+      multiply_tile(sums, weights, ring_.x_tile(tile));
+    }
+    if constexpr (kWarpgroups) warpgroup::finish_batch(sums);
+    ring_.mark_emptied();
+  }
+
+  __device__ __forceinline__ static void multiply_tile(float (&sums)[kGroups][4], const uint32_t (&weights)[4][4],
+                                                       const uint8_t* x_tile) {
+    if constexpr (kWarpgroups) {
+      warpgroup::begin_batch();
+#pragma unroll
+      for (int k = 0; k < 4; k++) warpgroup::mma(sums, weights[k], warpgroup::describe(x_tile, k * 16));
+    } else {
+      const int row = lane_index() % 8;
+#pragma unroll
+      for (int k = 0; k < 4; k += 2) {
+        const uint8_t* x_row = x_tile + row * kXRowBytes + swizzled_chunk(row, k * 2 + lane_index() / 8) * 16;
+#pragma unroll
+        for (int g = 0; g < kGroups; g++) {
+          uint32_t x[4];
+          load_matrices(x, x_row + g * 8 * kXRowBytes);
+          mma(sums[g], weights[k], x[0], x[1]);
+          mma(sums[g], weights[k + 1], x[2], x[3]);
+        }
+      }
+    }
+  }
+
+  const Launch& launch_;
+  const Part& part_;
+  Control& control_;
+  Ring<kGroups> ring_;
+  int slice_;
+  int begin_;
+  int end_;
+};
+
+template <int kGroups, bool kWarpgroups>
+__global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_constant__ Launch launch) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  let_next_kernel_start();
+  // Through a shuffle, or the compiler would read the address from a slow special register in every step.
+  auto* memory = static_cast<uint8_t*>(__cvta_shared_to_generic(__shfl_sync(kAllLanes, shared_address(shared), 0)));
+  auto& control = *reinterpret_cast<Control*>(memory + launch.ring_bytes);
+  if (threadIdx.x < kMostStages) {
+    control.stages[threadIdx.x].filled.init(launch.bulk_copies ? 2 : 2 * kWarp);
+    control.stages[threadIdx.x].emptied.init(kPanelTiles);
+    if (threadIdx.x == 0) control.norm_ready.init(kWarp);
+    fence_async_proxy();
+  }
+
+  // A block waits for later slices, so those go to the blocks that start first.
+  const int index = gridDim.x - 1 - blockIdx.x;
+  const Part* part = launch.parts;
+  while (index >= part->first_slice + part->slices) part++;
+  Slice<kGroups, kWarpgroups> slice(launch, *part, index, memory, control);
+  __syncthreads();
+
+  // The shuffle tells the compiler that warps do not diverge here.
+  const int warp = __shfl_sync(kAllLanes, warp_index(), 0), helper = warp - kTeams * kPanelTiles;
+  if (helper < 0) {
+    slice.multiply(warp / kPanelTiles);
+  } else if (helper == 0) {
+    slice.fetch_weights();
+  } else if (helper == 1) {
+    slice.fetch_x();
+  } else {
+    slice.finish_norm();
+  }
+}
+
+}  // namespace ninfer::cuda::streaming
