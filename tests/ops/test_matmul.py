@@ -16,7 +16,7 @@ from .weights import empty_matrix, every_code, random_weights
 pytestmark = pytest.mark.matmul_devices
 
 EPS = 0.01
-ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 130, 300, 700]
+ROWS = [1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65, 130, 300, 400, 700]
 EPILOGUES = ["bf16", "fp32", "swiglu", "residual"]
 MOST_DECODE_ROWS = 64
 
@@ -112,21 +112,21 @@ def test_activation_outliers(rig, rng, format, epilogue, rows):
     ("outputs", "inputs", "rows", "epilogue"),
     [
         (1, 16, 1, "fp32"),
-        (8, 16, 300, "bf16"),
+        (8, 16, 400, "bf16"),
         (16, 16, 9, "swiglu"),
         (16, 48, 3, "residual"),
         (96, 5120, 2, "bf16"),
         (96, 2064, 40, "residual"),
         (576, 1536, 1, "residual"),
         (4129, 144, 8, "fp32"),
-        (4129, 80, 260, "bf16"),
+        (4129, 80, 390, "bf16"),
     ],
 )
 def test_odd_shapes(rig, rng, format, outputs, inputs, rows, epilogue):
     check(rig, epilogue, normal(rng, rows, inputs), [random_weights(format, outputs, inputs)])
 
 
-@pytest.mark.parametrize(("rows", "epilogue"), [(1, "bf16"), (20, "fp32"), (70, "bf16"), (290, "bf16"), (290, "fp32")])
+@pytest.mark.parametrize(("rows", "epilogue"), [(1, "bf16"), (20, "fp32"), (70, "bf16"), (390, "bf16"), (390, "fp32")])
 @pytest.mark.parametrize("sizes", [(256, 128, 48, 48), (131, 6, 3, 77), (5, 200)], ids=str)
 def test_joined_matrices_of_mixed_formats(rig, rng, sizes, rows, epilogue):
     formats = itertools.cycle([Format.NVFP4, Format.FP8, Format.BF16])
@@ -153,7 +153,7 @@ def test_a_row_ignores_the_other_rows(rig, rng, format, rows):
         assert_same_bits("the row among NaNs", among_nans, among_numbers)
 
 
-@pytest.mark.parametrize("rows", [1, 24, 300])
+@pytest.mark.parametrize("rows", [1, 24, 400])
 def test_each_matmul_of_a_chain_sees_the_last_ones_result(rig, rng, rows):
     """Ops share scratch, and the GPU starts one before the last has ended. Separate runs allow neither."""
     up, down = (random_weights(Format.NVFP4, *shape).pack(rig) for shape in [(1024, 256), (256, 512)])
@@ -177,12 +177,12 @@ def test_each_matmul_of_a_chain_sees_the_last_ones_result(rig, rng, rows):
     ("format", "outputs", "inputs", "epilogue", "rows"),
     cases(
         (Format.NVFP4, 34816, 5120, "swiglu", 1),
-        (Format.NVFP4, 34816, 5120, "swiglu", 260),
+        (Format.NVFP4, 34816, 5120, "swiglu", 390),
         (Format.NVFP4, 5120, 17408, "residual", 8),
         (Format.NVFP4, 5120, 17408, "residual", 64),
         (Format.NVFP4, 248320, 5120, "fp32", 2),
         (Format.FP8, 16480, 5120, "bf16", 32),
-        (Format.FP8, 5120, 6144, "residual", 260),
+        (Format.FP8, 5120, 6144, "residual", 390),
         (Format.BF16, 14336, 5120, "bf16", 4),
     ),
 )
