@@ -55,6 +55,13 @@ ninfer::Op read_op(const char* name, const void* arguments) {
       {"NinferAttention", read_as<NinferAttention>},
       {"NinferDeltaRule", read_as<NinferDeltaRule>},
       {"NinferSample", read_as<NinferSample>},
+      {"NinferNorm", read_as<NinferNorm>},
+      {"NinferKeepRow", read_as<NinferKeepRow>},
+      {"NinferBlockConv", read_as<NinferBlockConv>},
+      {"NinferDraft", read_as<NinferDraft>},
+      {"NinferSelectDrafts", read_as<NinferSelectDrafts>},
+      {"NinferFindCopy", read_as<NinferFindCopy>},
+      {"NinferCopyDraft", read_as<NinferCopyDraft>},
       {"NinferPost", read_as<NinferPost>},
       {"NinferWait", read_as<NinferWait>},
   };

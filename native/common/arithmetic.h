@@ -31,6 +31,10 @@ NINFER_SHARED T* advance_bytes(T* pointer, int64_t bytes) {
 
 NINFER_SHARED int squares_per_row(int width) { return ceil_div(width, NINFER_SQUARES_SPAN); }
 
+NINFER_SHARED bool writes_residual(const NinferMatmul& op) {
+  return op.epilogue == NINFER_ADD_RESIDUAL || op.epilogue == NINFER_SET_RESIDUAL;
+}
+
 NINFER_SHARED int packed_row(const NinferPack& op, int slab_row) {
   const int skipped = op.interleaved ? slab_row / NINFER_INTERLEAVE_ROWS * NINFER_INTERLEAVE_ROWS : 0;
   return op.first_row + slab_row + skipped;

@@ -23,8 +23,14 @@ void check(const NinferSlab& slab) { check_shape(slab.format, slab.rows, slab.in
 
 void check(const NinferBatch& batch) {
   require(batch.sequence_count > 0 && batch.row_count > 0, "a batch cannot be empty");
+  require(batch.width >= 0 && batch.width <= NINFER_MAX_WIDTH, "a decoding sequence has at most 16 rows");
   require(batch.width == 0 || batch.row_count == batch.width * batch.sequence_count,
           "a decoding batch must have `width` rows for each sequence");
+}
+
+void check_decoding(const NinferBatch& batch, int least_width) {
+  check(batch);
+  require(batch.width >= least_width, "this op takes a decoding batch, with a row for each draft");
 }
 
 void check(const NinferPack& op) {
@@ -45,7 +51,7 @@ void check(const NinferRandomFill& op) { require(op.count > 0, "there is nothing
 void check(const NinferReadMemory& op) {
   require(op.bytes > 0 && op.bytes % 16 == 0, "reads are multiples of 16 bytes");
 }
-void check(const NinferBeginStep& op) { check(op.batch); }
+void check(const NinferBeginStep& op) { check_decoding(op.batch, op.members ? 1 : 0); }
 
 void check(const NinferEmbed& op) {
   check(op.batch);
@@ -55,19 +61,31 @@ void check(const NinferEmbed& op) {
 void check(const NinferMatmul& op) {
   require(op.rows > 0, "a matmul needs at least one row");
   require(op.weight_count >= 1 && op.weight_count <= NINFER_MAX_JOINED, "a matmul joins 1 to 4 matrices");
-  require(op.epilogue >= NINFER_STORE_BF16 && op.epilogue <= NINFER_ADD_RESIDUAL, "unknown epilogue");
+  require(op.epilogue >= NINFER_STORE_BF16 && op.epilogue <= NINFER_SET_RESIDUAL, "unknown epilogue");
   int columns = 0;
   for (int i = 0; i < op.weight_count; i++) {
     check(op.weights[i]);
     require(op.weights[i].inputs == op.weights[0].inputs, "joined matrices must have the same width");
     columns += op.weights[i].outputs;
   }
-  if (op.epilogue == NINFER_SWIGLU || op.epilogue == NINFER_ADD_RESIDUAL) {
+  if (op.epilogue == NINFER_SWIGLU || writes_residual(op)) {
     require(op.weight_count == 1 && columns % 16 == 0, "this epilogue takes one matrix, of a multiple of 16 rows");
   }
   if (op.epilogue == NINFER_SWIGLU) columns /= 2;
-  require(op.epilogue == NINFER_ADD_RESIDUAL || (op.out_stride >= columns && op.out_stride % 8 == 0),
+  require(writes_residual(op) || (op.out_stride >= columns && op.out_stride % 8 == 0),
           "the output's stride must be a multiple of 8 that holds every column");
+}
+
+void check(const NinferNorm& op) {
+  require(op.rows > 0 && op.width > 0 && op.width % 16 == 0, "a norm needs rows whose width is a multiple of 16");
+  require(op.out_stride >= op.width && op.out_stride % 8 == 0,
+          "the output's stride must be a multiple of 8 that holds every column");
+}
+
+void check(const NinferKeepRow& op) {
+  check(op.batch);
+  require(op.width > 0 && op.width % 8 == 0 && op.stride >= op.width && op.stride % 8 == 0,
+          "a kept row's width and stride must be multiples of 8");
 }
 
 void check(const NinferLastRows& op) {
@@ -84,9 +102,15 @@ void check(const NinferAttention& op) {
   check(op.batch);
   require(op.head_size == 64 || op.head_size == 128 || op.head_size == 256,
           "the attention head size must be 64, 128 or 256");
-  require(op.kv_heads > 0 && op.query_heads > 0 && op.query_heads % op.kv_heads == 0,
+  require(op.kv_heads > 0 && op.query_heads >= 0 && op.query_heads % op.kv_heads == 0,
           "the query heads must be a multiple of the key-value heads");
   require(op.rotary_pairs >= 0 && 2 * op.rotary_pairs <= op.head_size, "the rotary dimensions must fit in a head");
+  require(op.window >= 0 && (op.batch.width || !op.bidirectional), "only decoding can be bidirectional");
+  if (op.ring_pages) {
+    require(op.window && op.ring_pages * NINFER_PAGE_TOKENS >= op.window + 2 * NINFER_MAX_WIDTH,
+            "a ring of pages must hold its window");
+    require(op.batch.width || !op.query_heads, "a prefill can only append to a ring of pages");
+  }
   check_projection(op.projected_stride, (op.query_heads * (op.gated ? 2 : 1) + 2 * op.kv_heads) * op.head_size);
 }
 
@@ -96,13 +120,50 @@ void check(const NinferDeltaRule& op) {
           "the value heads must be a multiple of the key heads");
   require(op.conv_ring_rows >= NINFER_CONV_WIDTH - 1 + std::max(op.batch.width, 1),
           "the convolution ring is too short for the batch's width");
+  require(op.updates || op.batch.width <= 1, "a batch with drafts needs room for its updates");
   check_projection(op.projected_stride,
                    2 * (op.key_heads + op.value_heads) * NINFER_DELTA_HEAD_SIZE + 2 * op.value_heads);
 }
 
-void check(const NinferSample& op) {
-  check(op.batch);
-  require(op.token_count > 0 && op.token_count <= op.logits_stride, "the logits must cover every token");
+void check(const NinferBlockConv& op) {
+  check_decoding(op.batch, 1);
+  require(op.width > 0 && op.width % NINFER_BLOCK_CONV_GROUP == 0, "the rows' width must be a multiple of 16");
+}
+
+void check(const NinferDraws& draws) {
+  check(draws.batch);
+  require(draws.columns > 0 && draws.columns <= draws.logits_stride, "the logits must cover every token");
+  require(draws.column_tokens || draws.columns <= draws.token_count,
+          "the logits have more columns than there are tokens");
+}
+
+void check(const NinferSample& op) { check(op.draws); }
+
+void check(const NinferDraft& op) {
+  check(op.draws);
+  check_decoding(op.draws.batch, op.skipped_rows + 1);
+  require(op.first_draft >= 0 && op.skipped_rows >= 0 &&
+              op.first_draft + op.draws.batch.width - op.skipped_rows < NINFER_MAX_WIDTH,
+          "a lane has at most 15 drafts");
+}
+
+void check(const NinferSelectDrafts& op) {
+  check(op.draws);
+  check_decoding(op.draws.batch, 2);
+  require(op.draws.columns >= NINFER_SELECTOR_CANDIDATES, "the selector needs a column for each candidate");
+  for (const NinferMatrix& codebook : {op.predecessors, op.successors}) {
+    check(codebook);
+    require(codebook.format == op.successors.format && codebook.inputs == op.successors.inputs &&
+                codebook.outputs >= op.draws.token_count,
+            "the codebooks must have one format and rank, and a row for every token");
+  }
+}
+
+void check(const NinferFindCopy& op) { check(op.batch); }
+
+void check(const NinferCopyDraft& op) {
+  check_decoding(op.batch, 2);
+  require(op.least_length > 0 && op.least_agreed_length > 0, "a copy needs a match of at least one token");
 }
 
 void check(const NinferPost&) {}

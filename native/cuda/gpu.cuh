@@ -125,6 +125,13 @@ Task plan(Gpu& gpu, const NinferLastRows& op);
 Task plan(Gpu& gpu, const NinferAttention& op);
 Task plan(Gpu& gpu, const NinferDeltaRule& op);
 Task plan(Gpu& gpu, const NinferSample& op);
+Task plan(Gpu& gpu, const NinferNorm& op);
+Task plan(Gpu& gpu, const NinferKeepRow& op);
+Task plan(Gpu& gpu, const NinferBlockConv& op);
+Task plan(Gpu& gpu, const NinferDraft& op);
+Task plan(Gpu& gpu, const NinferSelectDrafts& op);
+Task plan(Gpu& gpu, const NinferFindCopy& op);
+Task plan(Gpu& gpu, const NinferCopyDraft& op);
 Task plan(Gpu& gpu, const NinferPost& op);
 Task plan(Gpu& gpu, const NinferWait& op);
 

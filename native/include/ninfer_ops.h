@@ -16,6 +16,10 @@ enum {
   NINFER_DELTA_HEAD_SIZE = 128,
   NINFER_CONV_WIDTH = 4,
   NINFER_OUTPUT_RING = 64,
+  NINFER_MAX_WIDTH = 16,      // a decoding sequence's rows: its last token and the drafts
+  NINFER_LONGEST_MATCH = 32,  // where NinferFindCopy stops comparing
+  NINFER_BLOCK_CONV_GROUP = 16,
+  NINFER_SELECTOR_CANDIDATES = 16,
 };
 
 // ---- Weights ----
@@ -80,8 +84,14 @@ typedef struct {
 
 // How one slot samples, and how far it has come. The host writes it on admission; NinferSample advances it.
 typedef struct {
-  int32_t processed;  // tokens that the model's state covers
-  int32_t known;      // tokens in the slot's history: the prompt and what was sampled
+  int32_t processed;    // tokens that the model's state covers
+  int32_t known;        // tokens in the slot's history: the prompt and what was sampled
+  int32_t limit;        // `known` stops here
+  int32_t unsettled;    // processed tokens that the recurrent state still lacks; see NinferDeltaRule
+  int32_t drafted;      // guesses that follow the known tokens in the history
+  int32_t copied;       // 1 if NinferCopyDraft made them
+  int32_t copy_source;  // see NinferFindCopy
+  int32_t copy_length;
   uint64_t seed;
   float temperature;  // 0 is greedy
   int32_t top_k;      // 0 is unlimited
@@ -95,8 +105,9 @@ typedef struct {
 typedef struct {
   int32_t slot;
   int32_t first_row;
-  int32_t rows;   // 0 if unused
-  int32_t start;  // the position of the first row; written by NinferBeginStep
+  int32_t rows;       // 0 if unused
+  int32_t start;      // the position of the first row; written by NinferBeginStep
+  int32_t unsettled;  // the lane's; likewise
 } NinferSequence;
 
 typedef struct {
@@ -116,12 +127,18 @@ typedef struct {
   int32_t page_table_stride;
 } NinferBatch;
 
-// Opens a step: sets each sequence's start to its lane's `processed`, and fills batch.rows from the histories.
+// Opens a pass over a batch: sets each sequence's start to its lane's `processed` + position_shift, and gives each row
+// the token at its position + token_shift in the history, which must have room for that.
 typedef struct {
   NinferBatch batch;
-  const NinferLane* lanes;
+  // Decoding only. If not null, the batch gets the used slots of these sequences, with `width` rows each.
+  const NinferSequence* members;
+  const NinferLane* lanes;   // null leaves the sequences as they are
   const int32_t* histories;  // [slots, history_stride]
   int32_t history_stride;
+  int32_t position_shift;
+  int32_t token_shift;
+  int32_t mask_token;  // unless negative, the token of every row but a sequence's first
 } NinferBeginStep;
 
 // ---- Layers ----
@@ -152,6 +169,7 @@ typedef enum {
   NINFER_STORE_FP32,    // the same in FP32
   NINFER_SWIGLU,        // out[row, n] = silu(gate) * up in BF16, from one interleaved matrix; half as many columns
   NINFER_ADD_RESIDUAL,  // residual += y, from one matrix
+  NINFER_SET_RESIDUAL,  // residual = y, likewise
 } NinferEpilogue;
 
 // epilogue(y), where y = x * W^T / sqrt(mean square + eps) and W is `weights` stacked, which may differ in format.
@@ -168,6 +186,31 @@ typedef struct {
   NinferResidual residual;
 } NinferMatmul;
 
+// out = x in BF16, after an RMSNorm with each of the weights that is not null, in turn.
+typedef struct {
+  const float* x;  // [rows, width]
+  int32_t rows;
+  int32_t width;  // a multiple of 16
+  const float* first_weight;
+  const float* second_weight;
+  float eps;
+  NinferBf16* out;
+  int32_t out_stride;  // a multiple of 8
+} NinferNorm;
+
+// Keeps one row for each slot between steps. Saving takes the sequence's row at position `processed` - 1, if it has
+// that one. Loading writes the sequence's first row.
+typedef struct {
+  NinferBatch batch;
+  const NinferLane* lanes;
+  int32_t save;
+  NinferBf16* rows;
+  int32_t stride;  // a multiple of 8, like the width
+  int32_t width;
+  NinferBf16* kept;  // slot 0's
+  int64_t slot_bytes;
+} NinferKeepRow;
+
 // Copies the last row of sequence s to row s of `target`.
 typedef struct {
   NinferBatch batch;
@@ -176,8 +219,9 @@ typedef struct {
   int32_t width;
 } NinferLastRows;
 
-// Causal attention over a paged cache: normalises and rotates queries and keys, appends the keys and values, attends,
-// and multiplies by sigmoid(gate). What a page holds past the end of its sequence, NaN included, has no effect.
+// Attention over a paged cache: normalises and rotates queries and keys, appends the keys and values, attends,
+// and multiplies by sigmoid(gate). What a page holds past the end of its sequence, NaN included, has no effect,
+// nor has what lies before every query's window. With no query heads, the op only appends.
 typedef struct {
   NinferBatch batch;
   const NinferBf16* projected;  // a row: each query head, followed by its gate if `gated`; the keys; the values
@@ -191,14 +235,33 @@ typedef struct {
   float eps;
   const float* frequencies;  // dimension j < rotary_pairs turns with j + rotary_pairs by FP32(position * frequency j)
   int32_t rotary_pairs;
-  float scale;         // of the scores
-  NinferBf16* pages;   // this layer's part of page 0: [kv_heads, key or value, NINFER_PAGE_TOKENS, head_size]
-  int64_t page_bytes;  // from one page to the next
-  NinferBf16* out;     // [rows, query_heads * head_size]
+  float scale;            // of the scores
+  int32_t window;         // a query sees keys less than this far away; 0 is unlimited
+  int32_t bidirectional;  // decoding only: a query also sees the sequence's later rows
+  NinferBf16* pages;      // this layer's part of page 0: [kv_heads, key or value, NINFER_PAGE_TOKENS, head_size]
+  int64_t page_bytes;     // from one page to the next
+  // If not 0, each slot has this many pages to itself, the page tables are unused, and page p of a sequence is page
+  // p % ring_pages of its slot. They must hold window + 2 * NINFER_MAX_WIDTH tokens. Only an op that has no query heads
+  // may prefill a ring; of the rows that would share a place, it stores the last.
+  int32_t ring_pages;
+  int64_t slot_bytes;
+  NinferBf16* out;  // [rows, query_heads * head_size]
 } NinferAttention;
+
+// What one token does to one head's state: state[v][k] = fma(value[v], key[k], decay * state[v][k]).
+typedef struct {
+  float key[NINFER_DELTA_HEAD_SIZE];
+  float value[NINFER_DELTA_HEAD_SIZE];
+  float decay;
+  float padding[3];
+} NinferDeltaUpdate;
 
 // Gated DeltaNet: convolution and SiLU, L2 norms, gates, the recurrence, then RMSNorm per head times silu(z).
 // A sequence that starts at position 0 ignores what its slot holds, so slots need no clearing.
+//
+// A decoding step of more than one row holds drafts, so it records its rows' updates and leaves them out of the state.
+// The next decoding step begins by applying the first `unsettled` of them, those that were accepted. The state is then
+// bit for bit what single rows would have made it. A prefill must have nothing unsettled.
 typedef struct {
   NinferBatch batch;
   const NinferBf16* projected;  // a row: q, k, v (the convolution's channels), z, a, b
@@ -210,31 +273,115 @@ typedef struct {
   const float* dt_bias;      // [value_heads]
   const float* norm_weight;  // [NINFER_DELTA_HEAD_SIZE]
   float eps;
-  float* state;            // this layer's part of slot 0: [value_heads, value, key]
-  NinferBf16* conv_ring;   // likewise: [conv_ring_rows, channels]. Position p's input is in row p % conv_ring_rows;
-                           // a step leaves at least its last NINFER_CONV_WIDTH - 1 there
-  int32_t conv_ring_rows;  // at least NINFER_CONV_WIDTH - 1 + max(batch.width, 1)
-  int64_t slot_bytes;      // from one slot to the next
-  NinferBf16* out;         // [rows, value_heads * NINFER_DELTA_HEAD_SIZE]
+  float* state;                // this layer's part of slot 0: [value_heads, value, key]
+  NinferBf16* conv_ring;       // likewise: [conv_ring_rows, channels]. Position p's input is in row p % conv_ring_rows;
+                               // a step leaves at least its last NINFER_CONV_WIDTH - 1 there
+  NinferDeltaUpdate* updates;  // likewise: [widest batch, value_heads]. May be null if no batch is wider than 1
+  int32_t conv_ring_rows;      // at least NINFER_CONV_WIDTH - 1 + max(batch.width, 1)
+  int64_t slot_bytes;          // from one slot to the next
+  NinferBf16* out;             // [rows, value_heads * NINFER_DELTA_HEAD_SIZE]
 } NinferDeltaRule;
 
-// Closes a step. Each used sequence's lane gains its rows in `processed`. If that reaches `known`, a token is drawn
-// from the sequence's logits, appended to the history, counted, and published to the host.
-//
-// In order: penalties, temperature, top-k, top-p over what is left, min-p. Ties at a cut are all kept; greedy takes
-// the lowest id. The draw is the argmax of logit / temperature + gumbel_noise(seed, position, token), so it does not
-// depend on the batch. Whatever the logits hold, NaN included, the token is below token_count.
+// DFlash2's convolution along a decoding sequence's rows, whose two taps depend on the row:
+//   y[i, c] = sum over tap of (base[tap, c] + dynamic[i, tap, c / NINFER_BLOCK_CONV_GROUP]) * x[i - tap, c],
+// where x is 0 before the sequence's first row. y goes to `out`, or if that is null is added to the residual.
 typedef struct {
   NinferBatch batch;
-  const float* logits;  // [sequence_count, logits_stride]
+  const NinferBf16* x;   // [rows, width]
+  const float* squares;  // as in NinferMatmul: finishes the norm of x
+  float eps;
+  int32_t width;         // a multiple of 16
+  const float* base;     // [2, width]
+  const float* dynamic;  // aligned to 4 bytes only
+  int32_t dynamic_stride;
+  NinferBf16* out;
+  NinferResidual residual;
+} NinferBlockConv;
+
+// ---- Drawing tokens ----
+
+// What a step did for a slot.
+typedef struct {
+  int32_t produced;  // new tokens: the accepted drafts and one more
+  int32_t drafted;   // drafts that were verified
+  int32_t copied;    // the lane's
+} NinferRound;
+
+// Logits, and the lanes that draw from them.
+//
+// In order: penalties, temperature, top-k, top-p over what is left, min-p. Ties at a cut are all kept; greedy takes
+// the lowest column. The draw is the argmax of logit / temperature + gumbel_noise(seed, position, token), so it depends
+// neither on the batch nor on drafts. Whatever the logits hold, NaN included, the token is below token_count.
+typedef struct {
+  NinferBatch batch;
+  const float* logits;  // [sequence_count, max(batch.width, 1), logits_stride]
   int32_t logits_stride;
-  int32_t token_count;  // the rest of the head is padding
+  int32_t columns;               // the rest is padding
+  const int32_t* column_tokens;  // [columns], distinct, or -1 for unused but not all; null if column c is token c
+  int32_t token_count;
   NinferLane* lanes;
   int32_t* histories;
   int32_t history_stride;
-  int32_t* counts;   // [slots, token_count]: how often each token was generated
-  int32_t* outputs;  // mapped [slots, NINFER_OUTPUT_RING]: the token at position p goes to p % NINFER_OUTPUT_RING
+  int32_t* counts;  // [slots, token_count]: how often each token was generated
+} NinferDraws;
+
+// Closes a step. A prefill adds its rows to the lane's `processed` and, if that reaches `known`, draws one token.
+//
+// A decoding sequence has one unprocessed token, and min(drafted, width - 1) drafts. Row j draws the token at position
+// known + j, with penalties that also count the j drafts before it. A draft is accepted if it equals the draw for its
+// position: that is rejection sampling of a draft that was certain, and leaves every token as it would have been
+// without drafts. The draws up to the first that differs from its draft, or has none, are kept, but none past `limit`;
+// `processed` gains as many, and so does `unsettled`, from 0, if the width is above 1.
+//
+// Kept tokens are appended to the history, counted and published. `drafted` and `copied` become 0. A lane that is
+// already at its limit publishes nothing.
+typedef struct {
+  NinferDraws draws;
+  int32_t* outputs;     // mapped [slots, NINFER_OUTPUT_RING]: the token at position p goes to p % NINFER_OUTPUT_RING
+  NinferRound* rounds;  // the same, at the place of the step's first new token
 } NinferSample;
+
+// Draws drafts from a drafter's logits, with the noise that NinferSample will use, so that the two tend to agree.
+// Row j >= skipped_rows of a decoding sequence gives draft first_draft + j - skipped_rows, at that distance from
+// `known` in the history. Penalties also count the drafts before first_draft. `drafted` ends after the last.
+typedef struct {
+  NinferDraws draws;
+  int32_t first_draft;
+  int32_t skipped_rows;
+} NinferDraft;
+
+// DFlash2's selector, as a NinferDraft from draft 0 that skips one row. Each row keeps its NINFER_SELECTOR_CANDIDATES
+// best penalised logits, the lower column of a tie. From left to right, candidate c then gains
+// sum over r of predecessors[previous token, r] * hidden[row, r] * successors[c, r], and one is drawn by temperature
+// and noise alone. The first previous token is the last known one.
+typedef struct {
+  NinferDraws draws;          // with at least as many used columns as candidates
+  const float* hidden;        // [rows, rank]
+  NinferMatrix predecessors;  // [tokens, rank], of one format
+  NinferMatrix successors;
+} NinferSelectDrafts;
+
+// Finds the longest run of tokens, up to NINFER_LONGEST_MATCH, that ends the known history and also ends earlier in
+// it; of equals, the latest. The lane's copy_length is its length, maybe 0, and copy_source the position after it.
+typedef struct {
+  NinferBatch batch;
+  NinferLane* lanes;
+  const int32_t* histories;
+  int32_t history_stride;
+  int32_t* lengths;  // mapped [slots]: copy_length, for the host
+} NinferFindCopy;
+
+// Replaces a decoding lane's drafts by width - 1 tokens copied from copy_source, one at a time so that a short cycle
+// repeats. It does so if copy_length is at least least_length, or at least least_agreed_length (both above 0) when the
+// lane's first draft is the first token of the copy.
+typedef struct {
+  NinferBatch batch;
+  NinferLane* lanes;
+  int32_t* histories;
+  int32_t history_stride;
+  int32_t least_length;
+  int32_t least_agreed_length;
+} NinferCopyDraft;
 
 // ---- The host in mid-step ----
 

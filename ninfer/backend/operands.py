@@ -14,10 +14,16 @@ INTERLEAVE_ROWS: int = constants.NINFER_INTERLEAVE_ROWS
 DELTA_HEAD_SIZE: int = constants.NINFER_DELTA_HEAD_SIZE
 CONV_WIDTH: int = constants.NINFER_CONV_WIDTH
 OUTPUT_RING: int = constants.NINFER_OUTPUT_RING
+MAX_WIDTH: int = constants.NINFER_MAX_WIDTH
+LONGEST_MATCH: int = constants.NINFER_LONGEST_MATCH
+BLOCK_CONV_GROUP: int = constants.NINFER_BLOCK_CONV_GROUP
+SELECTOR_CANDIDATES: int = constants.NINFER_SELECTOR_CANDIDATES
+DELTA_UPDATE_BYTES: int = ffi.sizeof("NinferDeltaUpdate")
 
 LANE = struct_dtype("NinferLane")
 SEQUENCE = struct_dtype("NinferSequence")
 ROW = struct_dtype("NinferRow")
+ROUND = struct_dtype("NinferRound")
 SIGNAL = struct_dtype("NinferSignal")
 
 Fields = dict[str, object]
@@ -99,6 +105,21 @@ class Lanes:
     histories: Tensor  # int32 [slots, tokens]
     counts: Tensor  # int32 [slots, token ids]
     outputs: Tensor  # mapped int32 [slots, OUTPUT_RING]
+    rounds: Tensor  # mapped, of ROUND, likewise
+    copy_lengths: Tensor  # mapped int32 [slots]
+
+    def fields(self) -> Fields:
+        return {
+            "lanes": self.lanes.pointer,
+            "histories": self.histories.pointer,
+            "history_stride": self.histories.shape[1],
+        }
+
+
+@dataclass(frozen=True)
+class Logits:
+    values: Tensor  # float32 [rows, stride]
+    column_tokens: Tensor | None = None  # int32, for a head that has only some tokens
 
 
 @dataclass(frozen=True)
@@ -157,6 +178,13 @@ class AttentionHeads:
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     eps: float = 0.0
+    window: int = 0
+    bidirectional: bool = False
+    ring_pages: int = 0  # in each slot, in place of the pool's
+
+    @property
+    def page_bytes(self) -> int:
+        return self.kv_heads * 2 * PAGE_TOKENS * self.head_size * BF16.itemsize
 
 
 @dataclass(frozen=True)
@@ -168,3 +196,13 @@ class DeltaHeads:
     dt_bias: Tensor
     norm_weight: Tensor
     eps: float
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """One layer's parts of slot 0."""
+
+    recurrent: Tensor
+    conv_ring: Tensor  # [rows, channels]
+    updates: Tensor | None  # for batches with drafts
+    slot_bytes: int

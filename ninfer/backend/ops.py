@@ -8,7 +8,10 @@ from .operands import (
     AttentionHeads,
     Batch,
     DeltaHeads,
+    DeltaState,
+    Fields,
     Lanes,
+    Logits,
     Matrix,
     Normed,
     Residual,
@@ -38,13 +41,25 @@ def read_memory(program: Program, source: Tensor) -> None:
     program.record("NinferReadMemory", source=source.pointer, bytes=source.nbytes)
 
 
-def begin_step(program: Program, batch: Batch, lanes: Lanes) -> None:
+def begin_step(
+    program: Program,
+    batch: Batch,
+    lanes: Lanes,
+    *,
+    members: Tensor | None = None,
+    keep_sequences: bool = False,
+    position_shift: int = 0,
+    token_shift: int = 0,
+    mask_token: int = -1,
+) -> None:
     program.record(
         "NinferBeginStep",
+        **lanes.fields() | {"lanes": pointer_or_null(None if keep_sequences else lanes.lanes)},
         batch=batch.fields(),
-        lanes=lanes.lanes.pointer,
-        histories=lanes.histories.pointer,
-        history_stride=lanes.histories.shape[1],
+        members=pointer_or_null(members),
+        position_shift=position_shift,
+        token_shift=token_shift,
+        mask_token=mask_token,
     )
 
 
@@ -80,6 +95,45 @@ def add_linear(program: Program, x: Tensor, weight: Matrix, residual: Residual, 
     _matmul(program, x, [weight], epilogue=constants.NINFER_ADD_RESIDUAL, residual=residual.fields(next_norm))
 
 
+def set_linear(program: Program, x: Tensor, weight: Matrix, residual: Residual, next_norm: Tensor) -> None:
+    _matmul(program, x, [weight], epilogue=constants.NINFER_SET_RESIDUAL, residual=residual.fields(next_norm))
+
+
+def norm(
+    program: Program, x: Tensor, weights: Sequence[Tensor], out: Tensor, *, column: int = 0, eps: float = 0.0
+) -> None:
+    """Applies up to two norms to FP32 `x`, and writes the columns of `out` from `column` on."""
+    first, second, *_ = *weights, None, None
+    program.record(
+        "NinferNorm",
+        x=x.pointer,
+        rows=x.shape[0],
+        width=x.shape[1],
+        first_weight=pointer_or_null(first),
+        second_weight=pointer_or_null(second),
+        eps=eps,
+        out=out[0][column:].pointer,
+        out_stride=out.shape[1],
+    )
+
+
+def keep_row(
+    program: Program, batch: Batch, lanes: Lanes, rows: Tensor, kept: Strided, *, save: bool, column: int = 0
+) -> None:
+    """Moves the columns of `rows` from `column` on."""
+    program.record(
+        "NinferKeepRow",
+        batch=batch.fields(),
+        lanes=lanes.lanes.pointer,
+        save=save,
+        rows=rows[0][column:].pointer,
+        stride=rows.shape[1],
+        width=rows.shape[1] - column,
+        kept=kept.first.pointer,
+        slot_bytes=kept.stride_bytes,
+    )
+
+
 def last_rows(program: Program, batch: Batch, source: Normed, target: Normed) -> None:
     width = source.values.shape[1]
     program.record("NinferLastRows", batch=batch.fields(), source=source.fields(), target=target.fields(), width=width)
@@ -88,6 +142,7 @@ def last_rows(program: Program, batch: Batch, source: Normed, target: Normed) ->
 def attention(
     program: Program, batch: Batch, projected: Tensor, heads: AttentionHeads, pages: Strided, out: Tensor
 ) -> None:
+    """`pages` is the layer's part of every page, or for a ring its part of every slot."""
     program.record(
         "NinferAttention",
         batch=batch.fields(),
@@ -104,21 +159,18 @@ def attention(
         rotary_pairs=heads.frequencies.shape[0],
         scale=heads.scale,
         pages=pages.first.pointer,
-        page_bytes=pages.stride_bytes,
+        page_bytes=heads.page_bytes if heads.ring_pages else pages.stride_bytes,
+        window=heads.window,
+        bidirectional=heads.bidirectional,
+        ring_pages=heads.ring_pages,
+        slot_bytes=pages.stride_bytes,
         out=out.pointer,
     )
 
 
 def delta_rule(
-    program: Program,
-    batch: Batch,
-    projected: Tensor,
-    heads: DeltaHeads,
-    state: Strided,
-    conv_ring: Strided,
-    out: Tensor,
+    program: Program, batch: Batch, projected: Tensor, heads: DeltaHeads, state: DeltaState, out: Tensor
 ) -> None:
-    assert state.stride_bytes == conv_ring.stride_bytes, "both belong to the same slots"
     program.record(
         "NinferDeltaRule",
         batch=batch.fields(),
@@ -131,26 +183,99 @@ def delta_rule(
         dt_bias=heads.dt_bias.pointer,
         norm_weight=heads.norm_weight.pointer,
         eps=heads.eps,
-        state=state.first.pointer,
-        conv_ring=conv_ring.first.pointer,
-        conv_ring_rows=conv_ring.first.shape[0],
-        slot_bytes=state.stride_bytes,
+        state=state.recurrent.pointer,
+        conv_ring=state.conv_ring.pointer,
+        conv_ring_rows=state.conv_ring.shape[0],
+        updates=pointer_or_null(state.updates),
+        slot_bytes=state.slot_bytes,
         out=out.pointer,
     )
 
 
-def sample(program: Program, batch: Batch, logits: Tensor, lanes: Lanes) -> None:
+def _block_conv(
+    program: Program, batch: Batch, x: Tensor, base: Tensor, dynamic: Tensor, side: int, **fields: object
+) -> None:
     program.record(
-        "NinferSample",
+        "NinferBlockConv",
         batch=batch.fields(),
-        logits=logits.pointer,
-        logits_stride=logits.shape[1],
-        token_count=lanes.counts.shape[1],
-        lanes=lanes.lanes.pointer,
-        histories=lanes.histories.pointer,
-        history_stride=lanes.histories.shape[1],
-        counts=lanes.counts.pointer,
-        outputs=lanes.outputs.pointer,
+        x=x.pointer,
+        width=x.shape[1],
+        base=base[side].pointer,
+        dynamic=dynamic[0][side * 2 * x.shape[1] // constants.NINFER_BLOCK_CONV_GROUP :].pointer,
+        dynamic_stride=dynamic.shape[1],
+        **fields,
+    )
+
+
+def block_conv(
+    program: Program, batch: Batch, x: Normed, base: Tensor, dynamic: Tensor, out: Tensor, *, eps: float
+) -> None:
+    """The side before a sublayer. `base` is [side, tap, width], and a row of FP32 `dynamic` is [side, tap, group]."""
+    _block_conv(program, batch, x.values, base, dynamic, 0, squares=x.squares.pointer, eps=eps, out=out.pointer)
+
+
+def add_block_conv(
+    program: Program, batch: Batch, x: Tensor, base: Tensor, dynamic: Tensor, residual: Residual, next_norm: Tensor
+) -> None:
+    """The side after it, with the same `base` and `dynamic`."""
+    _block_conv(program, batch, x, base, dynamic, 1, residual=residual.fields(next_norm))
+
+
+def _draws(batch: Batch, logits: Logits, lanes: Lanes) -> Fields:
+    token_count = lanes.counts.shape[1]
+    return lanes.fields() | {
+        "batch": batch.fields(),
+        "logits": logits.values.pointer,
+        "logits_stride": logits.values.shape[1],
+        "columns": logits.column_tokens.shape[0] if logits.column_tokens else token_count,
+        "column_tokens": pointer_or_null(logits.column_tokens),
+        "token_count": token_count,
+        "counts": lanes.counts.pointer,
+    }
+
+
+def sample(program: Program, batch: Batch, logits: Tensor, lanes: Lanes) -> None:
+    draws = _draws(batch, Logits(logits), lanes)
+    program.record("NinferSample", draws=draws, outputs=lanes.outputs.pointer, rounds=lanes.rounds.pointer)
+
+
+def draft(
+    program: Program, batch: Batch, logits: Logits, lanes: Lanes, *, first_draft: int = 0, skipped_rows: int = 0
+) -> None:
+    program.record(
+        "NinferDraft", draws=_draws(batch, logits, lanes), first_draft=first_draft, skipped_rows=skipped_rows
+    )
+
+
+def select_drafts(
+    program: Program,
+    batch: Batch,
+    logits: Logits,
+    lanes: Lanes,
+    hidden: Tensor,
+    predecessors: Matrix,
+    successors: Matrix,
+) -> None:
+    program.record(
+        "NinferSelectDrafts",
+        draws=_draws(batch, logits, lanes),
+        hidden=hidden.pointer,
+        predecessors=predecessors.fields(),
+        successors=successors.fields(),
+    )
+
+
+def find_copy(program: Program, batch: Batch, lanes: Lanes) -> None:
+    program.record("NinferFindCopy", **lanes.fields(), batch=batch.fields(), lengths=lanes.copy_lengths.pointer)
+
+
+def copy_draft(program: Program, batch: Batch, lanes: Lanes, *, least_length: int, least_agreed_length: int) -> None:
+    program.record(
+        "NinferCopyDraft",
+        **lanes.fields(),
+        batch=batch.fields(),
+        least_length=least_length,
+        least_agreed_length=least_agreed_length,
     )
 
 

@@ -1,0 +1,82 @@
+// The bookkeeping of lanes, which one thread does for a sequence, and both backends do with the same code.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace ninfer {
+
+NINFER_SHARED int logit_rows(const NinferBatch& batch) { return batch.width ? batch.width : 1; }
+
+template <class Op>
+NINFER_SHARED auto* history_of(const Op& op, int slot) {
+  return op.histories + int64_t(slot) * op.history_stride;
+}
+
+// What NinferBeginStep makes of sequence `index`.
+NINFER_SHARED NinferSequence opened_sequence(const NinferBeginStep& op, int index) {
+  const int width = op.batch.width;
+  NinferSequence sequence = op.members ? op.members[index] : op.batch.sequences[index];
+  if (op.members) sequence = {sequence.slot, index * width, sequence.rows ? width : 0, 0, 0};
+  if (op.lanes && sequence.rows) {
+    sequence.start = op.lanes[sequence.slot].processed + op.position_shift;
+    sequence.unsettled = op.lanes[sequence.slot].unsettled;
+  }
+  return sequence;
+}
+
+NINFER_SHARED NinferRow opened_row(const NinferBeginStep& op, const NinferSequence& sequence, int offset) {
+  const int position = sequence.start + offset;
+  const bool masked = offset > 0 && op.mask_token >= 0;
+  return {sequence.slot, position, masked ? op.mask_token : history_of(op, sequence.slot)[position + op.token_shift]};
+}
+
+// How many of a used sequence's rows of logits NinferSample draws from.
+NINFER_SHARED int due_draws(const NinferBatch& batch, const NinferSequence& sequence, const NinferLane& lane) {
+  if (lane.known >= lane.limit) return 0;
+  if (batch.width == 0) return lane.processed + sequence.rows == lane.known;
+  return lane.drafted < batch.width ? lane.drafted + 1 : batch.width;
+}
+
+// The end of NinferSample for a used sequence, given its due draws.
+NINFER_SHARED void commit_draws(const NinferSample& op, const NinferSequence& sequence, const int32_t* drawn) {
+  const NinferDraws& draws = op.draws;
+  const int64_t slot = sequence.slot;
+  NinferLane lane = draws.lanes[slot];
+  int32_t* next_tokens = history_of(draws, slot) + lane.known;
+  const int due = due_draws(draws.batch, sequence, lane);
+
+  int produced = 0;
+  for (bool accepted = true; accepted && produced < due && lane.known + produced < lane.limit; produced++) {
+    const int token = drawn[produced];
+    accepted = token == next_tokens[produced];
+    next_tokens[produced] = token;
+    draws.counts[slot * draws.token_count + token]++;
+    op.outputs[slot * NINFER_OUTPUT_RING + (lane.known + produced) % NINFER_OUTPUT_RING] = token;
+  }
+  if (produced)
+    op.rounds[slot * NINFER_OUTPUT_RING + lane.known % NINFER_OUTPUT_RING] = {produced, due - 1, lane.copied};
+
+  lane.processed += draws.batch.width ? produced : sequence.rows;
+  lane.known += produced;
+  lane.unsettled = draws.batch.width > 1 ? produced : 0;
+  lane.drafted = lane.copied = 0;
+  draws.lanes[slot] = lane;
+}
+
+// NinferCopyDraft for a used sequence.
+NINFER_SHARED void copy_draft(const NinferCopyDraft& op, int slot) {
+  NinferLane& lane = op.lanes[slot];
+  int32_t* history = history_of(op, slot);
+  const int known = lane.known, source = lane.copy_source, count = op.batch.width - 1;
+  const bool agreed = lane.copy_length >= op.least_agreed_length && lane.drafted && history[known] == history[source];
+  if (lane.copy_length < op.least_length && !agreed) return;
+  int32_t copy[NINFER_MAX_WIDTH];  // all read before any is written, so that the reads overlap
+  for (int i = 0; i < NINFER_MAX_WIDTH; i++) copy[i] = history[source + i % (known - source)];
+  for (int i = 0; i < NINFER_MAX_WIDTH; i++) {
+    if (i < count) history[known + i] = copy[i];
+  }
+  lane.drafted = count;
+  lane.copied = 1;
+}
+
+}  // namespace ninfer

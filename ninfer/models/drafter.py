@@ -1,0 +1,64 @@
+"""What the engine needs of a model that guesses the target's next tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..backend.memory import Arena, Tensor
+from ..backend.operands import Batch, Lanes
+from ..backend.program import Program
+from .decoder import Activations
+from .layers import State
+from .proposal import ProposalHead
+
+
+class Stateful(Protocol):
+    @property
+    def paged_bytes(self) -> int: ...
+
+    def fixed_bytes(self, width: int) -> int:
+        """`width` is the most rows that a sequence decodes at once."""
+
+
+class Drafting(Protocol):
+    """A drafter with its buffers and state. It may overwrite the target's activations, and any batch's rows."""
+
+    def tap(self, program: Program, block: int, residual: Tensor) -> None:
+        """Shown the target's FP32 residual stream after each of its blocks."""
+
+    def observe(self, program: Program, batch: Batch) -> None:
+        """Takes in the rows of any step of the target, right after their sampling."""
+
+    def draft(self, program: Program, members: Tensor, count: int) -> None:
+        """Puts `count` drafts in the history of each slot of `members`, which must all have drawn a token."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a drafter shares with the target."""
+
+    arena: Arena
+    rows: int  # of the largest batch
+    width: int  # the most rows of a sequence in a round
+    activations: Activations  # with logits for `width` rows of every lane
+    lanes: Lanes
+    page_tables: Tensor
+    head: ProposalHead
+
+
+class Drafter(Protocol):
+    @property
+    def kind(self) -> str:
+        """As `--spec` names it."""
+
+    @property
+    def most_drafts(self) -> int: ...
+
+    @property
+    def usual_drafts(self) -> int: ...
+
+    @property
+    def stateful(self) -> Sequence[Stateful]: ...
+
+    def reserve(self, room: Room, states: Sequence[State]) -> Drafting:
+        """`states` has an entry for each of `stateful`."""
