@@ -8,10 +8,19 @@ takes work in order, so whatever a lane gives up can go to another in the very n
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..cache.pool import PagePool, pages_for
 from .job import Job
 from .request import Update
+
+
+class RoundKind(NamedTuple):
+    width: int  # the rows of each lane: its last token, and the drafts
+    drafts: int  # from the drafter: width - 1, or 0 if only copy drafts fill the rows
+
+
+PLAIN = RoundKind(1, 0)
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,11 @@ class Limits:
     pages: int  # enough for one whole context, so the oldest job can always finish
     chunk: int  # rows in a prefill step
     shared_chunk: int  # the same while other lanes wait to decode
+    kinds: tuple[RoundKind, ...] = (PLAIN,)  # of decode rounds
+
+    @property
+    def width(self) -> int:
+        return max(self.kinds).width
 
 
 @dataclass(eq=False)

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from .scheduler import Limits
+from .scheduler import PLAIN, Limits, RoundKind
 
 _EXACT_LANES = 8
+_CHEAP_ROWS = 64  # up to about here, a step's time goes to reading the weights
 # Kernels change strategy with the row count, so the largest prefill is not the most demanding in every respect.
 _TYPICAL_ROWS = (64, 256, 512)
 
@@ -13,12 +14,23 @@ class Shape(NamedTuple):
     rows: int
     sequences: int
     width: int  # as in Batch
+    drafts: int = 0  # as in RoundKind
 
 
-def decode_shape(limits: Limits, lanes: int) -> Shape:
+def decode_shape(limits: Limits, lanes: int, kind: RoundKind = PLAIN) -> Shape:
     if lanes > _EXACT_LANES:
         lanes = min(_round_up(lanes, _EXACT_LANES), limits.lanes)
-    return Shape(lanes, lanes, 1)
+    return Shape(lanes * kind.width, lanes, *kind)
+
+
+def offered_kinds(limits: Limits, lanes: int) -> list[RoundKind]:
+    """Each shape costs a graph. Once rows are no longer cheap, only a few narrow ones stand a chance of paying."""
+
+    def is_offered(kind: RoundKind) -> bool:
+        rows = decode_shape(limits, lanes, kind).rows
+        return rows <= _CHEAP_ROWS or kind.width in (1, 2, 4) or (kind.width in (8, 16) and rows <= 2 * _CHEAP_ROWS)
+
+    return list(filter(is_offered, limits.kinds) if len(limits.kinds) > 1 else limits.kinds)
 
 
 def prefill_shape(limits: Limits, rows: int, sequences: int) -> Shape:
@@ -28,7 +40,8 @@ def prefill_shape(limits: Limits, rows: int, sequences: int) -> Shape:
 
 
 def decode_shapes(limits: Limits) -> list[Shape]:
-    return sorted({decode_shape(limits, lanes) for lanes in range(1, limits.lanes + 1)})
+    counts = range(1, limits.lanes + 1)
+    return sorted({decode_shape(limits, lanes, kind) for lanes in counts for kind in offered_kinds(limits, lanes)})
 
 
 def typical_prefill_shapes(limits: Limits) -> list[Shape]:
