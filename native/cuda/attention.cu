@@ -1,4 +1,4 @@
-// Causal flash attention over pages, for decoding and prefill alike.
+// Flash attention over pages, for decoding and prefill alike.
 //
 // Bound:   memory when decoding, where each key and value is read once for all its query heads; else the tensor cores.
 // Mapping: a block takes one item (see attention.cuh) of one KV head, a page at a time. Its four warps have 16 queries
@@ -73,14 +73,14 @@ struct SwizzledTile {
 
   __device__ uint4* at(int row, int chunk) { return &chunks[row][swizzled_chunk(row, chunk)]; }
 
-  // By the whole block. Rows from `present` on become zeros.
+  // By the whole block. Rows that are not `present` become zeros.
   template <class RowAddress>
-  __device__ void fetch(int present, RowAddress row_address) {
+  __device__ void fetch(KeyRange present, RowAddress row_address) {
     const int chunk = threadIdx.x % kChunks;
 #pragma unroll
     for (int i = 0; i < kRows; i += kThreads / kChunks) {
       const int row = i + threadIdx.x / kChunks;
-      copy_async(at(row, chunk), row_address(row < present ? row : 0) + chunk * 8, row < present);
+      copy_async(at(row, chunk), row_address(present.has(row) ? row : 0) + chunk * 8, present.has(row));
     }
   }
 };
@@ -122,13 +122,13 @@ struct WarpAttention {
     }
   }
 
-  // `last_keys` are the last that the lane's two queries may see, counted from the warp's first.
-  __device__ __forceinline__ void mask(const int (&last_keys)[2]) {
+  // `seen` has the keys of the lane's two queries, counted from the warp's first.
+  __device__ __forceinline__ void mask(const KeyRange (&seen)[2]) {
 #pragma unroll
     for (int n = 0; n < kKeys / 8; n++) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        if (n * 8 + lane_index() % 4 * 2 + i % 2 > last_keys[i / 2]) scores[n][i] = -INFINITY;
+        if (!seen[i / 2].has(n * 8 + lane_index() % 4 * 2 + i % 2)) scores[n][i] = -INFINITY;
       }
     }
   }
@@ -188,7 +188,7 @@ struct WarpAttention {
 };
 
 template <int kHeadSize, int kQueryWarps>
-__global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Launch launch) {
+__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ Launch launch) {
   constexpr int kTileQueries = kQueryWarps * 16, kKeyWarps = kWarps / kQueryWarps, kWarpKeys = kPageTokens / kKeyWarps;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<SharedMemory<kHeadSize, kQueryWarps>*>(memory);
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Launc
 
   // Later tiles see more keys, so they start first.
   const int item = (gridDim.x - 1 - blockIdx.x) / op.kv_heads, kv_head = blockIdx.x % op.kv_heads;
-  const SequenceWork work = launch.division.find(op.batch, [&](const NinferSequence&, int end) { return item < end; });
+  const SequenceWork work = launch.division.find(op, [&](const NinferSequence&, int end) { return item < end; });
   const NinferSequence& sequence = work.sequence;
   if (sequence.rows == 0) return wait_for_inputs();
 
@@ -206,19 +206,20 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Launc
   const int queries = min(sequence.rows * group - first_query, kTileQueries);
   const auto token_of = [&](int query) { return (first_query + query) / group; };
   const auto head_of = [&](int query) { return kv_head * group + (first_query + query) % group; };
-  const int visible = sequence.start + token_of(queries - 1) + 1;
-  const int first_page = (item - work.first_item) % work.splits * work.span;
-  const int end_page = min(first_page + work.span, ceil_div(visible, kPageTokens));
+  const KeyRange seen_by_some = seen_keys(op, sequence, token_of(0), token_of(queries - 1));
+  const KeyRange seen_by_all = seen_keys(op, sequence, token_of(queries - 1), token_of(0));
+  const int first_page = seen_by_some.first_page() + (item - work.first_item) % work.splits * work.span;
+  const int end_page = min(first_page + work.span, seen_by_some.end_page());
 
   const auto find_page = [&](int page) { return page_keys(op, sequence.slot, min(page, end_page - 1), kv_head); };
   const auto fetch = [&](auto& tile, const NinferBf16* keys, int page, int first_row) {
     if (page < end_page)
-      tile.fetch(visible - page * kPageTokens, [&](int row) { return keys + (first_row + row) * kHeadSize; });
+      tile.fetch(seen_by_some.from(page * kPageTokens), [&](int row) { return keys + (first_row + row) * kHeadSize; });
     commit_copies();
   };
   const NinferBf16* next_page = find_page(first_page);
   wait_for_inputs();
-  tiles.queries.fetch(queries, [&](int query) {
+  tiles.queries.fetch({0, queries - 1}, [&](int query) {
     return launch.queries +
            (int64_t(sequence.first_row + token_of(query)) * op.query_heads + head_of(query)) * kHeadSize;
   });
@@ -226,9 +227,6 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Launc
   fetch(tiles.values, next_page, first_page, kPageTokens);
 
   const int warp_query = warp_index() % kQueryWarps * 16, warp_key = warp_index() / kQueryWarps * kWarpKeys;
-  const int positions[2] = {sequence.start + token_of(warp_query + lane_index() / 4),
-                            sequence.start + token_of(warp_query + lane_index() / 4 + 8)};
-  const int first_position = sequence.start + token_of(0);
   WarpAttention<kHeadSize, kWarpKeys> warp;
   for (int page = first_page; page < end_page; page++) {
     next_page = find_page(page + 1);
@@ -239,7 +237,11 @@ __global__ void __launch_bounds__(kThreads) attend(const __grid_constant__ Launc
     fetch(tiles.keys, next_page, page + 1, 0);
 
     const int first_key = page * kPageTokens + warp_key;
-    if (first_key + kWarpKeys - 1 > first_position) warp.mask({positions[0] - first_key, positions[1] - first_key});
+    if (!seen_by_all.has(first_key) || !seen_by_all.has(first_key + kWarpKeys - 1)) {
+      const int upper = token_of(warp_query + lane_index() / 4), lower = token_of(warp_query + lane_index() / 4 + 8);
+      warp.mask({seen_keys(op, sequence, upper, upper).from(first_key),
+                 seen_keys(op, sequence, lower, lower).from(first_key)});
+    }
     warp.exponentiate(op.scale * float(M_LOG2E));
 
     wait_for_copies<1>();
@@ -280,8 +282,8 @@ __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_const
   const WorkDivision& division = launch.division;
   let_next_kernel_start();
   const int row = blockIdx.x, head = blockIdx.y;
-  const SequenceWork work = division.find(
-      op.batch, [&](const NinferSequence& sequence, int) { return row < sequence.first_row + sequence.rows; });
+  const SequenceWork work =
+      division.find(op, [&](const NinferSequence& sequence, int) { return row < sequence.first_row + sequence.rows; });
   wait_for_inputs();
   if (work.splits <= 1) return;
 
@@ -346,6 +348,7 @@ Task plan_head_size(Gpu& gpu, const NinferAttention& op) {
 }  // namespace
 
 Task plan(Gpu& gpu, const NinferAttention& op) {
+  if (op.query_heads == 0) return {0, [append = plan_append(gpu, op)](void*) { append(nullptr); }};
   if (op.head_size == 256) return plan_head_size<256>(gpu, op);
   return op.head_size == 128 ? plan_head_size<128>(gpu, op) : plan_head_size<64>(gpu, op);
 }

@@ -16,8 +16,29 @@ std::function<void(NinferBf16* queries)> plan_append(Gpu& gpu, const NinferAtten
 
 // One head's keys in a slot's page. Its values follow them.
 __device__ __forceinline__ NinferBf16* page_keys(const NinferAttention& op, int slot, int page, int kv_head) {
-  const int64_t index = op.batch.page_tables[int64_t(slot) * op.batch.page_table_stride + page];
-  return advance_bytes(op.pages, index * op.page_bytes) + kv_head * 2 * NINFER_PAGE_TOKENS * op.head_size;
+  const int64_t offset = op.ring_pages
+                             ? slot * op.slot_bytes + page % op.ring_pages * op.page_bytes
+                             : op.batch.page_tables[int64_t(slot) * op.batch.page_table_stride + page] * op.page_bytes;
+  return advance_bytes(op.pages, offset) + kv_head * 2 * NINFER_PAGE_TOKENS * op.head_size;
+}
+
+// Positions from `first` to `last`.
+struct KeyRange {
+  int first;
+  int last;
+
+  __device__ int first_page() const { return first / NINFER_PAGE_TOKENS; }
+  __device__ int end_page() const { return last / NINFER_PAGE_TOKENS + 1; }
+  __device__ KeyRange from(int origin) const { return {first - origin, last - origin}; }
+  __device__ bool has(int key) const { return key >= first && key <= last; }
+};
+
+// The keys that some token of a sequence from first_token to last_token sees. With the two swapped, those that all do.
+__device__ __forceinline__ KeyRange seen_keys(const NinferAttention& op, const NinferSequence& sequence,
+                                              int first_token, int last_token) {
+  const int reach = op.window ? op.window - 1 : 1 << 30;
+  const int last = op.bidirectional ? min(last_token + reach, sequence.rows - 1) : last_token;
+  return {max(sequence.start + first_token - reach, 0), sequence.start + last};
 }
 
 // One sequence's items: first_item + tile * splits + split.
@@ -35,11 +56,13 @@ struct WorkDivision {
 
   // By a whole warp: the first sequence for which matches(sequence, end of its items) holds.
   template <class Matches>
-  __device__ SequenceWork find(const NinferBatch& batch, Matches matches) const {
+  __device__ SequenceWork find(const NinferAttention& op, Matches matches) const {
+    const NinferBatch& batch = op.batch;
     const auto load = [&](int s) { return s < batch.sequence_count ? batch.sequences[s] : NinferSequence{}; };
     const auto tiles = [&](const NinferSequence& s) { return ceil_div(s.rows * group, tile_queries); };
     const auto pages = [&](const NinferSequence& s) {
-      return s.rows ? ceil_div(s.start + s.rows, NINFER_PAGE_TOKENS) : 0;
+      const KeyRange keys = seen_keys(op, s, 0, s.rows - 1);
+      return s.rows ? keys.end_page() - keys.first_page() : 0;
     };
 
     int span = 1 << 24;

@@ -30,8 +30,10 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op
   }
   __syncthreads();
   const int head = blockIdx.y * kWarps + warp_index(), first = lane_index() * kEach;
-  const int kv_index = head - op.query_heads;  // the keys, then the values
-  if (row.slot < 0 || kv_index >= 2 * op.kv_heads) return wait_for_inputs();
+  const int kv_index = head - op.query_heads;                        // the keys, then the values
+  const int64_t rival = index + op.ring_pages * NINFER_PAGE_TOKENS;  // the row that has the same place in a ring
+  const bool replaced = op.ring_pages && rival < op.batch.row_count && op.batch.rows[rival].slot == row.slot;
+  if (row.slot < 0 || replaced || kv_index >= 2 * op.kv_heads) return wait_for_inputs();
 
   const int query_width = op.gated ? 2 * kHeadSize : kHeadSize;
   const int column = kv_index < 0 ? head * query_width : op.query_heads * query_width + kv_index * kHeadSize;

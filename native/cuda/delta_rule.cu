@@ -1,26 +1,77 @@
-// The gated delta rule, token by token: for decoding.
+// The gated delta rule, token by token: for decoding, with or without drafts.
 //
 // Bound:    memory. A head's state is read once, stays in registers for all the sequence's rows, and is written once.
-// Mapping:  a block for each value head of each sequence. Eight lanes share two rows of the state. The first 384
-//           threads also convolve one channel each, and the last 128 norm and gate one output each.
-// Ordering: the state and the convolution's past are fetched before wait_for_inputs().
+// Mapping:  a block for each value head of each sequence. All rows are convolved and gated at once; only the recurrence
+//           takes them in turn, with eight lanes to two rows of the state and no barrier; all are then normed at once.
+// Ordering: the state is fetched, and the last step's accepted updates are applied, before wait_for_inputs().
 #include "delta_rule.cuh"
 #include "ptx.cuh"
 
 namespace ninfer::cuda {
 namespace {
 
-constexpr int kThreads = 4 * kDeltaHead;
+constexpr int kThreads = NINFER_MAX_WIDTH * kWarp;
 constexpr int kRowLanes = 8;
 constexpr int kThreadRows = kDeltaHead * kRowLanes / kThreads;
 constexpr int kPieces = kDeltaHead / kRowLanes / 4;
+static_assert(kThreads == 4 * kDeltaHead, "a thread for each channel of q, k, v and z");
 
-enum Role { kQuery, kKey, kValue, kOutput };
+struct Token {
+  float query[kDeltaHead];
+  NinferDeltaUpdate update;  // `value` is v until the recurrence makes it what is written
+  float strength;
+  float overlap;  // q . k
+  float padding[2];
+};
 
 // A thread's share of a head's state: kPieces runs of four keys, in each of kThreadRows rows.
-struct StateShare {
-  float values[kThreadRows][kPieces][4] = {};
+class StateShare {
+ public:
+  __device__ void load(const float* stored) {
+    for_each_piece([&](float (&piece)[4], int at) { load_floats(piece, stored + at); });
+  }
 
+  __device__ void store(float* stored) {
+    for_each_piece([&](float (&piece)[4], int at) { store_floats(stored + at, piece); });
+  }
+
+  __device__ __forceinline__ void replay(const NinferDeltaUpdate& update) {
+    float written[kThreadRows];
+#pragma unroll
+    for (int i = 0; i < kThreadRows; i++) written[i] = update.value[row(i)];
+    apply(update, written);
+  }
+
+  // Takes in a token, completes its update, and writes its outputs.
+  __device__ __forceinline__ void step(Token& token, float* outputs) {
+    // The new state's product with q follows from the old one's, so one pass finds both sums.
+    float read_by_q[kThreadRows] = {}, read_by_k[kThreadRows] = {}, written[kThreadRows];
+#pragma unroll
+    for (int piece = 0; piece < kPieces; piece++) {
+      float q[4], k[4];
+      load_floats(q, token.query + key(piece));
+      load_floats(k, token.update.key + key(piece));
+#pragma unroll
+      for (int i = 0; i < kThreadRows * 4; i++) {
+        read_by_q[i / 4] = fmaf(values_[i / 4][piece][i % 4], q[i % 4], read_by_q[i / 4]);
+        read_by_k[i / 4] = fmaf(values_[i / 4][piece][i % 4], k[i % 4], read_by_k[i / 4]);
+      }
+    }
+    const float decay = token.update.decay;
+#pragma unroll
+    for (int i = 0; i < kThreadRows; i++) {
+      written[i] = token.strength * fmaf(-decay, warp_sum<kRowLanes>(read_by_k[i]), token.update.value[row(i)]);
+      read_by_q[i] = fmaf(decay, warp_sum<kRowLanes>(read_by_q[i]), token.overlap * written[i]);
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kThreadRows; i++) {
+      if (threadIdx.x % kRowLanes == 0) token.update.value[row(i)] = written[i], outputs[row(i)] = read_by_q[i];
+    }
+    apply(token.update, written);
+  }
+
+ private:
   __device__ static int row(int i) { return i * (kThreads / kRowLanes) + threadIdx.x / kRowLanes; }
   __device__ static int key(int piece) { return (piece * kRowLanes + threadIdx.x % kRowLanes) * 4; }
 
@@ -28,104 +79,162 @@ struct StateShare {
   __device__ __forceinline__ void for_each_piece(Body body) {
 #pragma unroll
     for (int i = 0; i < kThreadRows * kPieces; i++) {
-      body(values[i / kPieces][i % kPieces], row(i / kPieces) * kDeltaHead + key(i % kPieces));
+      body(values_[i / kPieces][i % kPieces], row(i / kPieces) * kDeltaHead + key(i % kPieces));
     }
   }
 
-  // Takes in one token, from q, k and v as they leave the convolution, and writes the head's output.
-  __device__ __forceinline__ void step(const float (&inputs)[3][kDeltaHead], float decay, float strength,
-                                       float* outputs) {
-    // The norms of q and k are scalars, so every sum can be taken in one pass over the old state.
-    float qq = 0, kk = 0, qk = 0, read_by_q[kThreadRows] = {}, read_by_k[kThreadRows] = {};
-    float q[4], k[4];
+  __device__ __forceinline__ void apply(const NinferDeltaUpdate& update, const float (&written)[kThreadRows]) {
+    const float decay = update.decay;
 #pragma unroll
     for (int piece = 0; piece < kPieces; piece++) {
-      load_floats(q, inputs[kQuery] + key(piece));
-      load_floats(k, inputs[kKey] + key(piece));
-      qq += dot(q, q), kk += dot(k, k), qk += dot(q, k);
-#pragma unroll
-      for (int i = 0; i < kThreadRows; i++)
-        read_by_q[i] += dot(values[i][piece], q), read_by_k[i] += dot(values[i][piece], k);
-    }
-    const float q_factor = rsqrtf(warp_sum<kRowLanes>(qq) + kL2NormEps) * kQueryScale;
-    const float k_factor = rsqrtf(warp_sum<kRowLanes>(kk) + kL2NormEps);
-    qk = warp_sum<kRowLanes>(qk);
-
-    float written[kThreadRows];
-#pragma unroll
-    for (int i = 0; i < kThreadRows; i++) {
-      const float recalled = decay * k_factor * warp_sum<kRowLanes>(read_by_k[i]);
-      written[i] = strength * (inputs[kValue][row(i)] - recalled) * k_factor;
-      const float output = q_factor * (decay * warp_sum<kRowLanes>(read_by_q[i]) + qk * written[i]);
-      if (threadIdx.x % kRowLanes == 0) outputs[row(i)] = output;
-    }
-#pragma unroll
-    for (int piece = 0; piece < kPieces; piece++) {
-      load_floats(k, inputs[kKey] + key(piece));
+      float k[4];
+      load_floats(k, update.key + key(piece));
 #pragma unroll
       for (int i = 0; i < kThreadRows * 4; i++) {
-        float& value = values[i / 4][piece][i % 4];
-        value = fmaf(k[i % 4], written[i / 4], decay * value);
+        float& value = values_[i / 4][piece][i % 4];
+        value = fmaf(written[i / 4], k[i % 4], decay * value);
       }
     }
   }
+
+  float values_[kThreadRows][kPieces][4] = {};
 };
 
+// One of a head's channels of q, k or v, on its way through the convolution.
+class Channel {
+ public:
+  __device__ Channel(const DeltaRule& op, const NinferSequence& sequence, int column) {
+#pragma unroll
+    for (int tap = 0; tap < NINFER_CONV_WIDTH; tap++) {
+      weights_[tap] = op.conv_weight[tap * op.channels() + column];
+      const int position = sequence.start - NINFER_CONV_WIDTH + tap;
+      window_[tap] = tap > 0 && position >= 0 ? widen(op.ring_row(sequence.slot, position)[column]) : 0;
+    }
+  }
+
+  __device__ float convolve(NinferBf16 input) {
+#pragma unroll
+    for (int tap = 0; tap < kEarlierTaps; tap++) window_[tap] = window_[tap + 1];
+    window_[kEarlierTaps] = widen(input);
+    return silu(dot(weights_, window_));
+  }
+
+ private:
+  float weights_[NINFER_CONV_WIDTH];
+  float window_[NINFER_CONV_WIDTH];
+};
+
+// By a warp.
+__device__ void normalise(Token& token) {
+  float q[4], k[4];
+  load_floats(q, token.query + 4 * lane_index());
+  load_floats(k, token.update.key + 4 * lane_index());
+  const float q_factor = rsqrtf(warp_sum(dot(q, q)) + kL2NormEps) * kQueryScale;
+  const float k_factor = rsqrtf(warp_sum(dot(k, k)) + kL2NormEps);
+  const float overlap = warp_sum(dot(q, k)) * q_factor * k_factor;
+#pragma unroll
+  for (int i = 0; i < 4; i++) q[i] *= q_factor, k[i] *= k_factor;
+  store_floats(token.query + 4 * lane_index(), q);
+  store_floats(token.update.key + 4 * lane_index(), k);
+  if (lane_index() == 0) token.overlap = overlap;
+}
+
+// By a warp.
+template <class Copy>
+__device__ void copy_update(NinferDeltaUpdate& target, const NinferDeltaUpdate& source, Copy copy) {
+#pragma unroll
+  for (int first = 0; first < sizeof target / sizeof(uint4); first += kWarp) {
+    if (const int i = first + lane_index(); i < sizeof target / sizeof(uint4)) {
+      copy(reinterpret_cast<uint4*>(&target) + i, reinterpret_cast<const uint4*>(&source) + i);
+    }
+  }
+}
+
 __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_constant__ DeltaRule op) {
-  __shared__ alignas(16) float inputs[3][kDeltaHead], outputs[kDeltaHead];
-  __shared__ float decay, strength;
+  __shared__ alignas(16) Token tokens[NINFER_MAX_WIDTH];
+  __shared__ alignas(16) float outputs[NINFER_MAX_WIDTH][kDeltaHead];
   let_next_kernel_start();
   const NinferSequence sequence = op.batch.sequences[blockIdx.y];
   if (sequence.rows == 0) return wait_for_inputs();
-  const int head = blockIdx.x, key_head = head / op.heads_per_key();
+  const int head = blockIdx.x, key_head = head / op.heads_per_key(), own_token = warp_index();
+  const auto own_update = [&]() -> auto& {
+    return advance_bytes(op.updates, sequence.slot * op.slot_bytes)[own_token * op.value_heads + head];
+  };
 
+  if (own_token < sequence.unsettled) {
+    copy_update(tokens[own_token].update, own_update(), [](uint4* to, const uint4* from) { copy_async(to, from); });
+  }
+  commit_copies();
   StateShare state;
   float* const stored = op.head_state(sequence.slot, head);
-  if (sequence.start > 0) state.for_each_piece([&](float (&piece)[4], int at) { load_floats(piece, stored + at); });
+  if (sequence.start > sequence.unsettled) state.load(stored);
 
+  enum { kQuery, kKey, kValue, kGates };
   const int role = threadIdx.x / kDeltaHead, index = threadIdx.x % kDeltaHead;
-  const int column = index + (role == kQuery   ? op.query_column(key_head)
-                              : role == kKey   ? op.key_column(key_head)
-                              : role == kValue ? op.value_column(head)
-                                               : op.z_column(head));
-  const bool keeps_ring = role == kValue || head % op.heads_per_key() == 0;
-  float weights[NINFER_CONV_WIDTH] = {}, window[NINFER_CONV_WIDTH] = {};
-  if (role == kOutput) {
-    weights[0] = op.norm_weight[index];
-  } else {
-#pragma unroll
-    for (int tap = 0; tap < NINFER_CONV_WIDTH; tap++) {
-      weights[tap] = op.conv_weight[tap * op.channels() + column];
-      const int position = sequence.start - kEarlierTaps + tap;
-      if (tap < kEarlierTaps && position >= 0) window[tap] = widen(op.ring_row(sequence.slot, position)[column]);
-    }
+  const int column = index + (role == kQuery ? op.query_column(key_head)
+                              : role == kKey ? op.key_column(key_head)
+                                             : op.value_column(head));
+  Channel channel(op, sequence, column);
+  // Weights that are first needed late, on the critical path.
+  if (role == kGates)
+    prefetch(index == 0 ? op.decay_rate + head : index == 1 ? op.dt_bias + head : op.norm_weight + index);
+
+  if (sequence.unsettled) {
+    wait_for_copies<0>();
+    __syncthreads();
+    for (int token = 0; token < sequence.unsettled; token++) state.replay(tokens[token].update);
+    __syncthreads();
   }
 
   wait_for_inputs();
-  for (int token = 0; token < sequence.rows; token++) {
-    const int row = sequence.first_row + token;
-    const NinferBf16 projected = op.projected_row(row)[column];
-    if (role != kOutput) {
-      window[kEarlierTaps] = widen(projected);
-      inputs[role][index] = silu(dot(weights, window));
-      if (keeps_ring) op.ring_row(sequence.slot, sequence.start + token)[column] = projected;
+  const bool has_drafts = sequence.rows > 1;
+  if (role != kGates) {
+    constexpr int kAtOnce = 8;
+    const bool keeps_ring = role == kValue || head % op.heads_per_key() == 0;
+    float* const place = (role == kQuery ? tokens[0].query
+                          : role == kKey ? tokens[0].update.key
+                                         : tokens[0].update.value) +
+                         index;
+    for (int first = 0; first < sequence.rows; first += kAtOnce) {
+      NinferBf16 inputs[kAtOnce];
 #pragma unroll
-      for (int tap = 0; tap < kEarlierTaps; tap++) window[tap] = window[tap + 1];
-    } else if (index == 0) {
-      const Gates gates = op.gates(row, head);
-      decay = expf(gates.log_decay), strength = gates.strength;
+      for (int i = 0; i < kAtOnce; i++)
+        inputs[i] = op.projected_row(sequence.first_row + min(first + i, sequence.rows - 1))[column];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i++) {
+        if (first + i >= sequence.rows) break;
+        *advance_bytes(place, (first + i) * sizeof(Token)) = channel.convolve(inputs[i]);
+        if (keeps_ring) op.ring_row(sequence.slot, sequence.start + first + i)[column] = inputs[i];
+      }
     }
-    __syncthreads();
-    state.step(inputs, decay, strength, outputs);
-    __syncthreads();
-    if (role == kOutput) {
-      float four[4];
-      load_floats(four, outputs + 4 * lane_index());
-      const float factor = rsqrtf(warp_sum(dot(four, four)) / kDeltaHead + op.eps);
-      op.out_head(row, head)[index] = narrow(outputs[index] * factor * weights[0] * silu(widen(projected)));
-    }
+  } else if (index < sequence.rows) {
+    const Gates gates = op.gates(sequence.first_row + index, head);
+    tokens[index].update.decay = expf(gates.log_decay), tokens[index].strength = gates.strength;
   }
-  state.for_each_piece([&](float (&piece)[4], int at) { store_floats(stored + at, piece); });
+  if (has_drafts && sequence.unsettled) state.store(stored);
+  __syncthreads();
+
+  Packed<4> z;
+  const bool owns_token = own_token < sequence.rows;
+  if (owns_token) {
+    z = load_packed<4>(op.projected_row(sequence.first_row + own_token) + op.z_column(head) + 4 * lane_index());
+    normalise(tokens[own_token]);
+  }
+  __syncthreads();
+  for (int token = 0; token < sequence.rows; token++) state.step(tokens[token], outputs[token]);
+  if (!has_drafts) state.store(stored);
+  __syncthreads();
+  if (!owns_token) return;
+
+  float y[4], weights[4];
+  load_floats(y, outputs[own_token] + 4 * lane_index());
+  load_floats(weights, op.norm_weight + 4 * lane_index());
+  const float factor = rsqrtf(warp_sum(dot(y, y)) / kDeltaHead + op.eps);
+#pragma unroll
+  for (int i = 0; i < 4; i++) y[i] *= factor * weights[i] * silu(z[i]);
+  store_narrowed(op.out_head(sequence.first_row + own_token, head) + 4 * lane_index(), y);
+  if (has_drafts)
+    copy_update(own_update(), tokens[own_token].update, [](uint4* to, const uint4* from) { *to = *from; });
 }
 
 }  // namespace

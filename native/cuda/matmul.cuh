@@ -3,6 +3,7 @@
 
 #include "formats.cuh"
 #include "gpu.cuh"
+#include "rows.cuh"
 
 namespace ninfer::cuda {
 
@@ -20,15 +21,9 @@ inline int total_outputs(const NinferMatmul& op) {
   return outputs;
 }
 
-// The second half of the RMSNorm of one row of x, by kLanes neighbouring lanes.
 template <int kLanes>
 __device__ __forceinline__ float norm_factor(const NinferMatmul& op, int row) {
-  if (!op.squares) return 1;
-  const int width = op.weights[0].inputs, count = squares_per_row(width);
-  float sum = 0;
-#pragma unroll 8
-  for (int i = lane_index() % kLanes; i < count; i += kLanes) sum += op.squares[int64_t(row) * count + i];
-  return rsqrtf(warp_sum<kLanes>(sum) / width + op.eps);
+  return norm_factor<kLanes>(op.squares, row, op.weights[0].inputs, op.eps);
 }
 
 }  // namespace ninfer::cuda

@@ -33,19 +33,19 @@ class PanelEpilogue {
   // For before the main loop: a load from DRAM waits behind every weight that has been asked for.
   __device__ void load_early(const float* row_scales) {
     scales_[0] = row_scales[output_], scales_[1] = row_scales[output_ + 8];
-    if (op_.epilogue != NINFER_ADD_RESIDUAL || output_ >= place_.outputs) return;
+    if (!writes_residual(op_) || output_ >= place_.outputs) return;
     norm_weights_[0] = op_.residual.norm_weight[output_], norm_weights_[1] = op_.residual.norm_weight[output_ + 8];
     if (kResidualFitsEarly) load_residual();
   }
 
   // For before the wait for other blocks' sums.
   __device__ void load_late() {
-    if (!kResidualFitsEarly && op_.epilogue == NINFER_ADD_RESIDUAL) load_residual();
+    if (!kResidualFitsEarly) load_residual();
   }
 
   __device__ void apply(float (&sums)[kGroups][4], EpilogueMemory& memory) const {
     for_each_sum(0, [&](int g, int i, int) { sums[g][i] *= scales_[i / 2] * memory.norm_factors[row(g, i)]; });
-    if (op_.epilogue == NINFER_ADD_RESIDUAL) {
+    if (writes_residual(op_)) {
       add_residual(sums, memory);
     } else if (op_.epilogue == NINFER_SWIGLU) {
       NinferBf16* out = static_cast<NinferBf16*>(op_.out) + output_ / kTileRows * 8 + output_ % 8;
@@ -84,6 +84,7 @@ class PanelEpilogue {
   }
 
   __device__ void load_residual() {
+    if (op_.epilogue != NINFER_ADD_RESIDUAL) return;
     const float* values = op_.residual.values + output_;
     for_each_sum(place_.outputs, [&](int g, int i, int at) { residual_[g][i] = values[at]; });
   }

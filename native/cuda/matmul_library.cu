@@ -69,23 +69,9 @@ __global__ void __launch_bounds__(kThreads) apply_epilogue(NinferMatmul op, Prod
 #pragma unroll 2
   for (int column = threadIdx.x * 8; column < round_up(columns, kWarp * 8); column += kThreads * 8) {
     float y[8];
-    if constexpr (kEpilogue == NINFER_ADD_RESIDUAL) {
-      float squares = 0;
-      if (column < columns) {
-        float x[8], weights[8];
-        load_scaled(y, column);
-        load_floats(x, op.residual.values + row * columns + column);
-        load_floats(weights, op.residual.norm_weight + column);
-#pragma unroll
-        for (int i = 0; i < 8; i++) x[i] += y[i], y[i] = x[i] * weights[i];
-        store_floats(op.residual.values + row * columns + column, x);
-        store_narrowed(op.residual.normed.values + row * columns + column, y);
-        squares = dot(x, x);
-      }
-      squares = warp_sum<NINFER_SQUARES_SPAN / 8>(squares);
-      if (column < columns && column % NINFER_SQUARES_SPAN == 0) {
-        op.residual.normed.squares[row * squares_per_row(columns) + column / NINFER_SQUARES_SPAN] = squares;
-      }
+    if constexpr (kEpilogue == NINFER_ADD_RESIDUAL || kEpilogue == NINFER_SET_RESIDUAL) {
+      if (column < columns) load_scaled(y, column);
+      write_residual(op.residual, row, columns, column, y, kEpilogue == NINFER_ADD_RESIDUAL);
     } else if (column < columns) {
       if constexpr (kEpilogue == NINFER_SWIGLU) {
         float up[8];
@@ -131,9 +117,9 @@ Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op) {
     expand.emplace_back(gpu, kernel, kThreads);
   }
   const CublasLt::Product multiply = gpu.cublaslt->plan(op.rows, stride, inputs);
-  void (*const epilogues[])(NinferMatmul, Products) = {apply_epilogue<NINFER_STORE_BF16>,
-                                                       apply_epilogue<NINFER_STORE_FP32>, apply_epilogue<NINFER_SWIGLU>,
-                                                       apply_epilogue<NINFER_ADD_RESIDUAL>};
+  void (*const epilogues[])(NinferMatmul, Products) = {
+      apply_epilogue<NINFER_STORE_BF16>, apply_epilogue<NINFER_STORE_FP32>, apply_epilogue<NINFER_SWIGLU>,
+      apply_epilogue<NINFER_ADD_RESIDUAL>, apply_epilogue<NINFER_SET_RESIDUAL>};
   const Kernel finish(gpu, epilogues[op.epilogue], kThreads);
 
   return {layout.bytes(), [=, &gpu](void* scratch) {

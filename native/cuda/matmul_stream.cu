@@ -103,7 +103,7 @@ NinferMatmul some_rows(NinferMatmul op, int64_t first, int most) {
   op.rows = std::min<int>(op.rows - first, most);
   op.x += first * inputs;
   if (op.squares) op.squares += first * squares_per_row(inputs);
-  if (op.epilogue == NINFER_ADD_RESIDUAL) {
+  if (writes_residual(op)) {
     op.residual.values += first * outputs;
     op.residual.normed.values += first * outputs;
     op.residual.normed.squares += first * squares_per_row(outputs);

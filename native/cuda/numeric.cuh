@@ -1,4 +1,4 @@
-// BF16 conversions, activations, and reductions over a warp.
+// BF16 conversions, activations, and reductions over a warp or a block.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -101,6 +101,28 @@ __device__ __forceinline__ T warp_max(T value) {
   for (int distance = 1; distance < kLanes; distance *= 2)
     value = max(value, __shfl_xor_sync(kAllLanes, value, distance));
   return value;
+}
+
+// Every thread of a block of kThreads gets reduce(the warps' results), where `reduce` works on a warp.
+template <int kThreads, class T, class Reduce>
+__device__ __forceinline__ T block_reduce(T value, T neutral, Reduce reduce) {
+  __shared__ T by_warp[kThreads / kWarp];
+  value = reduce(value);
+  if (lane_index() == 0) by_warp[warp_index()] = value;
+  __syncthreads();
+  value = lane_index() < kThreads / kWarp ? by_warp[lane_index()] : neutral;
+  __syncthreads();
+  return reduce(value);
+}
+
+template <int kThreads, class T>
+__device__ __forceinline__ T block_sum(T value) {
+  return block_reduce<kThreads>(value, T(0), [](T part) { return warp_sum(part); });
+}
+
+template <int kThreads, class T>
+__device__ __forceinline__ T block_max(T value) {
+  return block_reduce<kThreads>(value, value, [](T part) { return warp_max(part); });
 }
 
 // The sum over this lane and those before it.

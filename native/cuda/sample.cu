@@ -1,23 +1,20 @@
-// Draws each sequence's next token, for any top-k, without sorting.
+// Draws tokens and drafts, for any top-k, without sorting.
 //
 // Bound:   latency.
-// Mapping: the whole chip finds the best logit of each slice of 256 tokens. One block for each sequence then narrows a
-//          cut on the distance from the very best, by radix selection, and looks only into slices whose best is within
-//          it: the k-th best slice bounds the k-th best token, so top-k reads k slices.
+// Mapping: the whole chip finds the best logit of each slice of 256 columns. One block for each row then narrows a cut
+//          on the distance from the very best, by radix selection, and looks only into slices whose best is within it:
+//          the k-th best slice bounds the k-th best token, so top-k reads k slices.
 // Promise: weights are added as integers, so the order of the additions cannot change a token.
-#include "gpu.cuh"
-#include "numeric.cuh"
+#include "draws.cuh"
 #include "ptx.cuh"
 
 namespace ninfer::cuda {
 namespace {
 
-constexpr int kSliceTokens = 256;
-constexpr int kSurveyThreads = 256;
+constexpr int kSurveyWarps = 8;
 constexpr int kThreads = 1024;
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
-constexpr float kLargestLogit = 1e30f;
 
 using Weight = unsigned long long;
 
@@ -25,37 +22,17 @@ using Weight = unsigned long long;
 __device__ uint32_t key_of(float distance) { return __float2uint_rz(distance * 0x1p26f); }
 __device__ Weight mass_of(uint32_t key) { return __float2ull_rn(__expf(float(key) * -0x1p-26f) * 0x1p40f); }
 
-// One sequence's logits, with the penalties.
-struct Logits {
-  NinferLane lane;
-  const float* values;
-  const int32_t* counts;  // null when there are no penalties
-
-  __device__ Logits(const NinferSample& op, int index, int slot)
-      : lane(op.lanes[slot]), values(op.logits + int64_t(index) * op.logits_stride) {
-    counts = lane.presence_penalty != 0 || lane.frequency_penalty != 0 ? op.counts + int64_t(slot) * op.token_count
-                                                                       : nullptr;
-  }
-
-  // NaN becomes the lowest value.
-  __device__ float operator[](int token) const {
-    return fminf(fmaxf(penalised(values[token], counts ? counts[token] : 0, lane), -kLargestLogit), kLargestLogit);
-  }
-};
-
-__global__ void __launch_bounds__(kSurveyThreads) find_slice_bests(NinferSample op, float* bests, int slices) {
+__global__ void __launch_bounds__(kSurveyWarps* kWarp)
+    find_slice_bests(const __grid_constant__ DrawPlan plan, float* bests) {
   begin_kernel();
-  const NinferSequence sequence = op.batch.sequences[blockIdx.y];
-  const int slice = blockIdx.x * (kSurveyThreads / kWarp) + warp_index();
-  if (sequence.rows == 0 || slice >= slices) return;
-  const Logits logits(op, blockIdx.y, sequence.slot);
-  float best = -kLargestLogit;
+  const LogitRow logits(plan, blockIdx.z, blockIdx.y);
+  const int slice = blockIdx.x * kSurveyWarps + warp_index();
+  if (!logits.due || slice >= plan.slices()) return;
+  float best = -INFINITY;
 #pragma unroll
-  for (int i = 0; i < kSliceTokens; i += kWarp) {
-    best = fmaxf(best, logits[min(slice * kSliceTokens + i + lane_index(), op.token_count - 1)]);
-  }
+  for (int i = 0; i < kSliceColumns; i += kWarp) best = fmaxf(best, logits[slice * kSliceColumns + i + lane_index()]);
   best = warp_max(best);
-  if (lane_index() == 0) bests[blockIdx.y * slices + slice] = best;
+  if (lane_index() == 0) bests[logits.index * plan.slices() + slice] = best;
 }
 
 // In two halves, because a 64-bit addition in shared memory is a retry loop, which crawls when many tokens tie.
@@ -65,81 +42,69 @@ __device__ void add_atomically(Weight& sum, Weight weight) {
   if (const uint32_t high = uint32_t(weight >> 32) + carry) atomicAdd(&halves[1], high);
 }
 
-// The block's collective operations. Every thread calls each, and gets the same result.
-struct Collective {
-  Weight bins[kBins];
-  Weight by_warp[kThreads / kWarp];
-  Weight weight_before;
-  uint32_t digit;
-
-  __device__ Weight largest(Weight value) {
-    value = warp_max(value);
-    if (lane_index() == 0) by_warp[warp_index()] = value;
-    __syncthreads();
-    value = warp_max(by_warp[lane_index()]);
-    __syncthreads();
-    return value;
-  }
-
-  // The lowest key at which the weights, summed from key 0, reach wanted(their total), or `cut` if they never do.
+// Radix selection by a whole block, in shared memory. Every thread gets the result.
+class Selection {
+ public:
+  // A cut that keeps the lowest keys until their weights reach wanted(their total), or `cut` if they never do.
   // for_each_key(add) calls add(key) for every candidate.
   template <class ForEachKey, class WeightOf, class Wanted>
-  __device__ uint32_t select(uint32_t cut, ForEachKey for_each_key, WeightOf weight_of, Wanted wanted) {
+  __device__ uint32_t narrow(uint32_t cut, ForEachKey for_each_key, WeightOf weight_of, Wanted wanted) {
     uint32_t found = 0;
     Weight left = 0;
-    for (int known_bits = 0; known_bits < 32; known_bits += kDigitBits) {
-      bins[2 * threadIdx.x] = bins[2 * threadIdx.x + 1] = 0;
+    for (int known_bits = 0;; known_bits += kDigitBits) {
+      bins_[2 * threadIdx.x] = bins_[2 * threadIdx.x + 1] = 0;
       __syncthreads();
       for_each_key([&](uint32_t key) {
         if (key > cut || __clz(key ^ found) < known_bits) return;
-        add_atomically(bins[key << known_bits >> (32 - kDigitBits)], weight_of(key));
+        add_atomically(bins_[key << known_bits >> (32 - kDigitBits)], weight_of(key));
       });
       __syncthreads();
 
-      const Weight first = bins[2 * threadIdx.x], both = first + bins[2 * threadIdx.x + 1];
-      const Weight in_warp = warp_running_sum(both);
-      if (lane_index() == kWarp - 1) by_warp[warp_index()] = in_warp;
+      const Weight first = bins_[2 * threadIdx.x], second = bins_[2 * threadIdx.x + 1];
+      const Weight in_warp = warp_running_sum(first + second);
+      if (lane_index() == kWarp - 1) by_warp_[warp_index()] = in_warp;
       __syncthreads();
-      const Weight warp_total = by_warp[lane_index()];
-      const Weight before = warp_sum(lane_index() < warp_index() ? warp_total : 0) + in_warp - both;
-      if (known_bits == 0) {
-        const Weight total = warp_sum(warp_total);
-        left = max(wanted(total), Weight(1));
-        if (left > total) {
-          __syncthreads();
-          return cut;
-        }
-      }
-      if (before < left && left <= before + both) {
-        const bool second = left > before + first;
-        digit = 2 * threadIdx.x + second;
-        weight_before = second ? before + first : before;
-      }
+      const Weight of_warp = by_warp_[lane_index()], through_warp = warp_running_sum(of_warp);
+      const Weight total = __shfl_sync(kAllLanes, through_warp, kWarp - 1);
+      const Weight through = __shfl_sync(kAllLanes, through_warp - of_warp, warp_index()) + in_warp;
+      const Weight between = through - second, before = between - first;
+      if (known_bits == 0) left = max(wanted(total), Weight(1));
+      if (before < left && left <= between) chosen_ = {2 * threadIdx.x, before, first};
+      if (between < left && left <= through) chosen_ = {2 * threadIdx.x + 1, between, second};
       __syncthreads();
-      found |= digit << (32 - kDigitBits) >> known_bits;
-      left -= weight_before;
+      if (left > total) return cut;
+
+      found |= chosen_.digit << (32 - kDigitBits) >> known_bits;
+      left -= chosen_.weight_before;
+      // Most selections end early, at a bin that is needed whole or holds a single key.
+      const bool settled = left == chosen_.weight || chosen_.weight <= weight_of(found);
+      if (settled || known_bits + kDigitBits >= 32) return min(cut, found | UINT32_MAX >> kDigitBits >> known_bits);
     }
-    return found;
   }
+
+ private:
+  struct Bin {
+    uint32_t digit;
+    Weight weight_before;
+    Weight weight;
+  };
+
+  Weight bins_[kBins];
+  Weight by_warp_[kThreads / kWarp];
+  Bin chosen_;
 };
 
-// Orders as (score, lowest token) does.
-__device__ Weight rank(float score, int token) {
-  const uint32_t bits = __float_as_uint(score);
-  return Weight(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | uint32_t(~token);
-}
-
-__device__ int draw(const Logits& logits, int token_count, const float* bests, int slices) {
+__device__ int draw(const LogitRow& logits, const float* bests, int slices) {
   extern __shared__ int live_slices[];
-  __shared__ Collective block;
+  __shared__ Selection selection;
   __shared__ int live_count;
   const NinferLane& lane = logits.lane;
   const bool greedy = lane.temperature <= 0;
 
-  Weight winner = 0;
-  for (int slice = threadIdx.x; slice < slices; slice += kThreads) winner = max(winner, rank(bests[slice], slice));
+  float best = -INFINITY;
+  for (int slice = threadIdx.x; slice < slices; slice += kThreads) best = fmaxf(best, bests[slice]);
   if (threadIdx.x == 0) live_count = 0;
-  const float best = bests[~uint32_t(block.largest(winner))];
+  best = block_max<kThreads>(best);
   const auto distance = [&](float logit) {
     return logit == best ? 0 : greedy ? INFINITY : (best - logit) / lane.temperature;
   };
@@ -151,66 +116,96 @@ __device__ int draw(const Logits& logits, int token_count, const float* bests, i
   const auto for_each_slice_key = [&](auto add) {
     for (int slice = threadIdx.x; slice < slices; slice += kThreads) add(key_of(distance(bests[slice])));
   };
-  if (limited) cut = block.select(cut, for_each_slice_key, one_each, top_k);
+  if (limited) cut = selection.narrow(cut, for_each_slice_key, one_each, top_k);
 
   for (int slice = threadIdx.x; slice < slices; slice += kThreads) {
     if (key_of(distance(bests[slice])) <= cut) live_slices[atomicAdd(&live_count, 1)] = slice;
   }
   __syncthreads();
-  const auto for_each_token = [&](auto visit) {
-#pragma unroll 4
-    for (int i = threadIdx.x; i < live_count * kSliceTokens; i += kThreads) {
-      const int token = live_slices[i / kSliceTokens] * kSliceTokens + i % kSliceTokens;
-      if (token < token_count) visit(token, distance(logits[token]));
+  const auto for_each_column = [&](auto visit) {
+    constexpr int kAtOnce = 5;  // loads in flight: all of a top-20
+    for (int first = threadIdx.x; first < live_count * kSliceColumns; first += kAtOnce * kThreads) {
+      const auto column = [&](int i) {
+        const int live = (first + i * kThreads) / kSliceColumns;
+        return (live < live_count ? live_slices[live] : slices) * kSliceColumns + first % kSliceColumns;
+      };
+      float values[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i++) values[i] = logits[column(i)];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; i++) visit(column(i), distance(values[i]));
     }
   };
-  const auto for_each_token_key = [&](auto add) { for_each_token([&](int, float below) { add(key_of(below)); }); };
-  if (limited) cut = block.select(cut, for_each_token_key, one_each, top_k);
+  const auto for_each_key = [&](auto add) { for_each_column([&](int, float below) { add(key_of(below)); }); };
+  if (limited) cut = selection.narrow(cut, for_each_key, one_each, top_k);
   if (!greedy && lane.top_p < 1) {
     const auto share = [&](Weight total) { return Weight(ceil(double(total) * lane.top_p)); };
-    cut = block.select(cut, for_each_token_key, [](uint32_t key) { return mass_of(key); }, share);
+    cut = selection.narrow(cut, for_each_key, [](uint32_t key) { return mass_of(key); }, share);
   }
   if (lane.min_p > 0) cut = min(cut, key_of(-logf(lane.min_p)));
 
-  winner = 0;
-  for_each_token([&](int token, float below) {
+  Rank winner = 0;
+  for_each_column([&](int column, float below) {
     if (key_of(below) > cut) return;
-    winner = max(winner, rank(greedy ? 0 : gumbel_noise(lane.seed, lane.known, token) - below, token));
+    const float score = greedy ? 0 : gumbel_noise(lane.seed, logits.position, logits.token(column)) - below;
+    winner = max(winner, rank_of(score, column));
   });
-  return ~uint32_t(block.largest(winner));
+  return logits.token(index_of(block_max<kThreads>(winner)));
 }
 
-__global__ void __launch_bounds__(kThreads, 1) sample_and_advance(NinferSample op, const float* bests, int slices) {
+// A block for each row. Drafts go straight to the history; the target's draws wait in `drawn` to be compared with them.
+__global__ void __launch_bounds__(kThreads, 1)
+    draw_rows(const __grid_constant__ DrawPlan plan, const float* bests, int32_t* drawn) {
   begin_kernel();
-  const NinferSequence sequence = op.batch.sequences[blockIdx.x];
-  if (sequence.rows == 0) return;
-  const int64_t slot = sequence.slot;
-  const Logits logits(op, blockIdx.x, slot);
-  const int processed = logits.lane.processed + sequence.rows;
-  const bool due = processed == logits.lane.known;
-  const int token = due ? draw(logits, op.token_count, bests + blockIdx.x * slices, slices) : 0;
-  __syncthreads();  // every thread has read the lane
+  const LogitRow logits(plan, blockIdx.z, blockIdx.y);
+  if (!logits.due) return;
+  const int token = draw(logits, bests + logits.index * plan.slices(), plan.slices());
   if (threadIdx.x != 0) return;
-  op.lanes[slot].processed = processed;
-  if (!due) return;
-  op.lanes[slot].known = processed + 1;
-  op.histories[slot * op.history_stride + processed] = token;
-  op.outputs[slot * NINFER_OUTPUT_RING + processed % NINFER_OUTPUT_RING] = token;
-  atomicAdd(&op.counts[slot * op.token_count + token], 1);
+  if (plan.verifies) {
+    drawn[logits.index] = token;
+  } else {
+    history_of(plan.draws, logits.slot)[logits.position] = token;
+    if (blockIdx.y == 0) plan.draws.lanes[logits.slot].drafted = plan.first_draft + plan.rows();
+  }
+}
+
+// A thread for each sequence.
+__global__ void commit(NinferSample op, const int32_t* drawn) {
+  begin_kernel();
+  const NinferBatch& batch = op.draws.batch;
+  const NinferSequence sequence = batch.sequences[blockIdx.x];
+  if (sequence.rows) commit_draws(op, sequence, drawn + blockIdx.x * logit_rows(batch));
+}
+
+// `finish` gets the target's draws.
+Task plan_draws(Gpu& gpu, const DrawPlan& plan, std::function<void(const int32_t*)> finish) {
+  const auto survey = plan_slice_bests(gpu, plan);
+  const Kernel draw(gpu, draw_rows, kThreads, plan.slices() * sizeof(int));
+  ScratchLayout layout;
+  const auto bests = layout.take<float>(plan.all_rows() * plan.slices());
+  const auto drawn = layout.take<int32_t>(plan.all_rows());
+  return {layout.bytes(), [=](void* scratch) {
+            survey(bests.in(scratch));
+            draw(plan.grid(1), plan, bests.in(scratch), drawn.in(scratch));
+            if (finish) finish(drawn.in(scratch));
+          }};
 }
 
 }  // namespace
 
+std::function<void(float*)> plan_slice_bests(Gpu& gpu, const DrawPlan& plan) {
+  const Kernel survey(gpu, find_slice_bests, kSurveyWarps * kWarp);
+  return [=](float* bests) { survey(plan.grid(ceil_div(plan.slices(), kSurveyWarps)), plan, bests); };
+}
+
 Task plan(Gpu& gpu, const NinferSample& op) {
-  const int slices = ceil_div(op.token_count, kSliceTokens), sequences = op.batch.sequence_count;
-  const Kernel survey(gpu, find_slice_bests, kSurveyThreads);
-  const Kernel sample(gpu, sample_and_advance, kThreads, slices * sizeof(int));
-  return {int64_t(sequences * slices * sizeof(float)), [=, &gpu](void* scratch) {
-            float* bests = static_cast<float*>(scratch);
-            survey(dim3(ceil_div(slices, kSurveyThreads / kWarp), sequences), op, bests, slices);
-            sample(sequences, op, bests, slices);
-            gpu.fence();
-          }};
+  const Kernel kernel(gpu, commit, 1);
+  return plan_draws(gpu, {op.draws, true, 0, 0},
+                    [=](const int32_t* drawn) { kernel(op.draws.batch.sequence_count, op, drawn); });
+}
+
+Task plan(Gpu& gpu, const NinferDraft& op) {
+  return plan_draws(gpu, {op.draws, false, op.first_draft, op.skipped_rows}, nullptr);
 }
 
 }  // namespace ninfer::cuda
