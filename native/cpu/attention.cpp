@@ -1,4 +1,4 @@
-// out = softmax(q * K^T) * V * sigmoid(gate), causally, over pages, after appending this step's keys and values.
+// out = softmax(q * K^T) * V * sigmoid(gate), over the keys in reach, after appending this step's keys and values.
 //
 // Bound:    memory when decoding, arithmetic in a prefill.
 // Mapping:  the queries of a sequence that share a KV head are numbered by row, then head. A thread takes a tile of
@@ -30,6 +30,11 @@ struct Tile {
   int first_query;
   int queries;
   int split;
+};
+
+// The positions of the keys that a query sees.
+struct Reach {
+  int first, last;
 };
 
 // The turn of each rotary pair at one position.
@@ -69,7 +74,7 @@ template <int kVectors>
 struct Softmax {
   explicit Softmax(int head_size) : size(head_size) { std::fill_n(largest, kVectors, splat(kNoScore)); }
 
-  // Takes in the first `count` tokens of a page, which starts at position `first`.
+  // Takes in `count` tokens of one page, from position `first` on.
   void add_page(const NinferBf16* keys, const NinferBf16* values, int first, int count) {
     alignas(Floats) float widened[kPageTokens * kLargestHead];
     Floats scores[kPageTokens][kVectors] = {};
@@ -78,7 +83,8 @@ struct Softmax {
     for (int v = 0; v < kVectors; v++) {
       Floats highest = largest[v];
       for (int t = 0; t < count; t++) {
-        scores[t][v] = first + t <= positions[v] ? scores[t][v] : splat(-INFINITY);
+        const Ints seen = (first + t >= first_seen[v]) & (first + t <= last_seen[v]);
+        scores[t][v] = seen ? scores[t][v] : splat(-INFINITY);
         highest = max(highest, scores[t][v]);
       }
       const Floats fade = exp(largest[v] - highest);
@@ -92,7 +98,7 @@ struct Softmax {
   }
 
   int size;
-  Ints positions[kVectors] = {};
+  Ints first_seen[kVectors] = {}, last_seen[kVectors] = {};
   Floats queries[kLargestHead][kVectors] = {};
   Floats largest[kVectors];
   Floats total[kVectors] = {};
@@ -111,7 +117,7 @@ class Attention {
 
   void append(int row) const {
     const auto [slot, position, token] = op_.batch.rows[row];
-    if (slot < 0) return;
+    if (slot < 0 || is_overwritten(row)) return;
     for (int j = 0; j < op_.rotary_pairs; j++) {
       const float angle = float(position) * op_.frequencies[j];
       rotations_[row].cosines[j] = std::cos(angle);
@@ -122,7 +128,7 @@ class Attention {
     for (int head = 0; head < op_.kv_heads; head++) {
       float key[kLargestHead];
       prepare(keys + head * size_, op_.key_norm, row, key);
-      NinferBf16* entry = page_of(slot, position / kPageTokens, head) + position % kPageTokens * size_;
+      NinferBf16* entry = key_of(slot, position, head);
       convert(key, size_, entry);
       std::copy_n(values + head * size_, size_, entry + kPageTokens * size_);
     }
@@ -130,7 +136,7 @@ class Attention {
 
   std::vector<Tile> tiles() const {
     std::vector<Tile> tiles;
-    for (const NinferSequence& sequence : std::span(op_.batch.sequences, op_.batch.sequence_count)) {
+    for (const NinferSequence& sequence : used_sequences(op_.batch)) {
       const int queries = sequence.rows * group_, most = kPrefillVectors * kLanes;
       for (int head = 0; head < op_.kv_heads; head++) {
         for (int first = 0; first < queries; first += most) {
@@ -153,14 +159,19 @@ class Attention {
       float query[kLargestHead];
       prepare(query_of(row_of(q), head_of(q)), op_.query_norm, row_of(q), query);
       for (int i = 0; i < size_; i++) softmax.queries[i][q / kLanes][q % kLanes] = query[i] * op_.scale;
-      softmax.positions[q / kLanes][q % kLanes] = op_.batch.rows[row_of(q)].position;
+      const Reach reach = reach_of(*tile.sequence, row_of(q));
+      softmax.first_seen[q / kLanes][q % kLanes] = reach.first;
+      softmax.last_seen[q / kLanes][q % kLanes] = reach.last;
     }
 
-    const int tokens = op_.batch.rows[row_of(tile.queries - 1)].position + 1, pages = ceil_div(tokens, kPageTokens);
-    for (int page = pages * tile.split / splits_; page < pages * (tile.split + 1) / splits_; page++) {
-      const NinferBf16* keys = page_of(tile.sequence->slot, page, tile.kv_head);
-      const int first = page * kPageTokens;
-      softmax.add_page(keys, keys + kPageTokens * size_, first, std::min(kPageTokens, tokens - first));
+    // Tokens that no query sees are left out, not masked: they may be NaN, which a weight of 0 would not cancel.
+    const int begin = reach_of(*tile.sequence, row_of(0)).first;
+    const int end = reach_of(*tile.sequence, row_of(tile.queries - 1)).last + 1;
+    const int skipped = begin / kPageTokens, pages = ceil_div(end, kPageTokens) - skipped;
+    for (int index = pages * tile.split / splits_; index < pages * (tile.split + 1) / splits_; index++) {
+      const int page_start = (skipped + index) * kPageTokens, first = std::max(page_start, begin);
+      const NinferBf16* keys = key_of(tile.sequence->slot, first, tile.kv_head);
+      softmax.add_page(keys, keys + kPageTokens * size_, first, std::min(page_start + kPageTokens, end) - first);
     }
 
     for (int q = 0; q < tile.queries; q++) {
@@ -197,9 +208,24 @@ class Attention {
     return op_.projected + row * op_.projected_stride + head * size_ * (op_.gated ? 2 : 1);
   }
 
-  NinferBf16* page_of(int64_t slot, int index, int kv_head) const {
-    const int page = op_.batch.page_tables[slot * op_.batch.page_table_stride + index];
-    return advance_bytes(op_.pages, page * op_.page_bytes) + kv_head * 2 * kPageTokens * size_;
+  NinferBf16* key_of(int64_t slot, int position, int kv_head) const {
+    const int index = position / kPageTokens;
+    const int64_t page_offset =
+        op_.ring_pages ? slot * op_.slot_bytes + index % op_.ring_pages * op_.page_bytes
+                       : op_.batch.page_tables[slot * op_.batch.page_table_stride + index] * op_.page_bytes;
+    return advance_bytes(op_.pages, page_offset) + (kv_head * 2 * kPageTokens + position % kPageTokens) * size_;
+  }
+
+  // Whether a later row of the same sequence has this row's place in a ring.
+  bool is_overwritten(int row) const {
+    const int later = row + op_.ring_pages * kPageTokens;
+    return op_.ring_pages && later < op_.batch.row_count && op_.batch.rows[later].slot == op_.batch.rows[row].slot;
+  }
+
+  Reach reach_of(const NinferSequence& sequence, int row) const {
+    const int position = op_.batch.rows[row].position, farthest = op_.window ? op_.window - 1 : INT32_MAX;
+    const int later_rows = op_.bidirectional ? sequence.first_row + sequence.rows - 1 - row : 0;
+    return {position - std::min(position, farthest), position + std::min(later_rows, farthest)};
   }
 
   std::span<Part> parts_of(int64_t row, int head) const {

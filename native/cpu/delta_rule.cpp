@@ -2,6 +2,7 @@
 //
 // Bound:    the L2 cache, which holds a head's state. A prefill spends 1% of its arithmetic here, so it is not chunked.
 // Mapping:  a thread takes one value head of one sequence. Lanes are key dimensions.
+// Promise:  only apply() changes a state, so replaying an update gives the bits that computing it gave.
 // Ordering: heads share the convolution's inputs, so the ring is written only when all of them are done.
 #include <algorithm>
 
@@ -44,38 +45,71 @@ void scale_to_length(Head& values, float length) {
   for (float& value : values) value *= factor;
 }
 
-void advance(Head* state, const Head& q, const Head& k, const Head& v, float decay, float beta, Head& out) {
-  // The new state's product with q follows from the old one's, so no sum waits for the update.
-  const float overlap = dot(q, k, kSize);
-  for (int row = 0; row < kSize; row++) {
-    const float change = beta * (v[row] - decay * dot(state[row], k, kSize));
-    out[row] = decay * dot(state[row], q, kSize) + change * overlap;
-    for (int i = 0; i < kSize; i += kLanes) store(state[row] + i, decay * load(state[row] + i) + change * load(k + i));
+// Spelled out, because the compiler could fuse either product, and not the same one everywhere.
+float multiply_add(float a, float b, float c) {
+#ifdef FP_FAST_FMAF
+  return std::fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+void apply(const NinferDeltaUpdate& update, Head* __restrict state) {
+  for (int v = 0; v < kSize; v++) {
+    for (int k = 0; k < kSize; k++)
+      state[v][k] = multiply_add(update.value[v], update.key[k], update.decay * state[v][k]);
   }
 }
 
+// Writes one row's output, and returns what the row does to the state.
+NinferDeltaUpdate run_row(const NinferDeltaRule& op, const NinferSequence& sequence, int index, int head,
+                          const Head* state) {
+  const int position = sequence.start + index, key_head = head / (op.value_heads / op.key_heads);
+  NinferDeltaUpdate update{};
+  alignas(Floats) Head q, v, out;
+  convolve(op, sequence, position, key_head, q);
+  convolve(op, sequence, position, op.key_heads + key_head, update.key);
+  convolve(op, sequence, position, 2 * op.key_heads + head, v);
+  scale_to_length(q, 1.f / std::sqrt(float(kSize)));
+  scale_to_length(update.key, 1.f);
+
+  const NinferBf16* z = projected_row(op, sequence, position) + channel_count(op);
+  const NinferBf16* a = z + op.value_heads * kSize;
+  const NinferBf16* b = a + op.value_heads;
+  const float beta = 1.f / (1.f + std::exp(-to_float(b[head])));
+  update.decay = std::exp(-op.decay_rate[head] * softplus(to_float(a[head]) + op.dt_bias[head]));
+
+  // The new state's product with q follows from the old one's.
+  const float overlap = dot(q, update.key, kSize);
+  for (int row = 0; row < kSize; row++) {
+    update.value[row] = beta * (v[row] - update.decay * dot(state[row], update.key, kSize));
+    out[row] = update.decay * dot(state[row], q, kSize) + update.value[row] * overlap;
+  }
+
+  rms_normalise(out, op.norm_weight, kSize, op.eps);
+  NinferBf16* target = op.out + (int64_t(sequence.first_row + index) * op.value_heads + head) * kSize;
+  for (int i = 0; i < kSize; i += kLanes) store(target + i, load(out + i) * silu(load(z + head * kSize + i)));
+  return update;
+}
+
 void run_head(const NinferDeltaRule& op, const NinferSequence& sequence, int head) {
+  const auto recorded = [&](int index) -> NinferDeltaUpdate& {
+    return advance_bytes(op.updates, sequence.slot * op.slot_bytes)[index * op.value_heads + head];
+  };
   Head* state = reinterpret_cast<Head*>(advance_bytes(op.state, sequence.slot * op.slot_bytes)) + head * kSize;
-  if (sequence.start == 0) std::memset(state, 0, kSize * sizeof(Head));
-  const int key_head = head / (op.value_heads / op.key_heads);
+  if (sequence.start == 0) {
+    std::memset(state, 0, kSize * sizeof(Head));
+  } else if (op.batch.width) {
+    for (int index = 0; index < sequence.unsettled; index++) apply(recorded(index), state);
+  }
+
+  const bool has_drafts = op.batch.width > 1;
+  alignas(Floats) Head tentative[kSize];
+  if (has_drafts) state = static_cast<Head*>(std::memcpy(tentative, state, sizeof tentative));
   for (int index = 0; index < sequence.rows; index++) {
-    const int position = sequence.start + index;
-    alignas(Floats) Head q, k, v, out;
-    convolve(op, sequence, position, key_head, q);
-    convolve(op, sequence, position, op.key_heads + key_head, k);
-    convolve(op, sequence, position, 2 * op.key_heads + head, v);
-    scale_to_length(q, 1.f / std::sqrt(float(kSize)));
-    scale_to_length(k, 1.f);
-
-    const NinferBf16* z = projected_row(op, sequence, position) + channel_count(op);
-    const NinferBf16* a = z + op.value_heads * kSize;
-    const NinferBf16* b = a + op.value_heads;
-    const float decay = std::exp(-op.decay_rate[head] * softplus(to_float(a[head]) + op.dt_bias[head]));
-    advance(state, q, k, v, decay, 1.f / (1.f + std::exp(-to_float(b[head]))), out);
-
-    rms_normalise(out, op.norm_weight, kSize, op.eps);
-    NinferBf16* target = op.out + (int64_t(sequence.first_row + index) * op.value_heads + head) * kSize;
-    for (int i = 0; i < kSize; i += kLanes) store(target + i, load(out + i) * silu(load(z + head * kSize + i)));
+    const NinferDeltaUpdate update = run_row(op, sequence, index, head, state);
+    apply(update, state);
+    if (has_drafts) recorded(index) = update;
   }
 }
 

@@ -42,4 +42,15 @@ inline Floats decode(const Nvfp4Block& block, int row, int column) {
   return decode_e2m1(load_as<Words>(&block.words[column / 8][row]) >> (column % 8 * 4)) * scales;
 }
 
+// One row, scale included. It decodes the row's neighbours too, and keeps one lane.
+inline void read_row(const NinferMatrix& matrix, int index, float* values) {
+  with_block_type(matrix.format, [&]<class Block>() {
+    const Panel<Block> panel(matrix, index / kPanelRows);
+    const int row = index % kPanelRows, lane = row % kLanes;
+    for (int i = 0; i < matrix.inputs; i++) {
+      values[i] = decode(panel.blocks[i / kBlockColumns], row - lane, i % kBlockColumns)[lane] * panel.row_scales[row];
+    }
+  });
+}
+
 }  // namespace ninfer::cpu::NINFER_ISA

@@ -3,6 +3,9 @@
 // Their files are compiled as one unit. They must have no dynamic initialisers, which would run on every CPU.
 #pragma once
 
+#include <algorithm>
+#include <span>
+
 #include "../common/device.h"
 #include "simd.h"
 #include "thread_pool.h"
@@ -15,6 +18,11 @@ struct Context {
   void* scratch;
 };
 
+inline std::span<const NinferSequence> used_sequences(const NinferBatch& batch) {
+  const std::span all(batch.sequences, batch.sequence_count);
+  return {all.begin(), std::ranges::find(all, 0, &NinferSequence::rows)};
+}
+
 void run(const NinferPack& op, Context context);
 void run(const NinferQuantize& op, Context context);
 void run(const NinferRandomFill& op, Context context);
@@ -22,16 +30,26 @@ void run(const NinferReadMemory& op, Context context);
 void run(const NinferBeginStep& op, Context context);
 void run(const NinferEmbed& op, Context context);
 void run(const NinferMatmul& op, Context context);
+void run(const NinferNorm& op, Context context);
+void run(const NinferKeepRow& op, Context context);
 void run(const NinferLastRows& op, Context context);
 void run(const NinferAttention& op, Context context);
 void run(const NinferDeltaRule& op, Context context);
+void run(const NinferBlockConv& op, Context context);
 void run(const NinferSample& op, Context context);
+void run(const NinferDraft& op, Context context);
+void run(const NinferSelectDrafts& op, Context context);
+void run(const NinferFindCopy& op, Context context);
+void run(const NinferCopyDraft& op, Context context);
 void run(const NinferPost& op, Context context);
 void run(const NinferWait& op, Context context);
 
 int64_t scratch_bytes(const NinferMatmul& op, int threads);
+int64_t scratch_bytes(const NinferNorm& op, int threads);
 int64_t scratch_bytes(const NinferAttention& op, int threads);
 int64_t scratch_bytes(const NinferSample& op, int threads);
+int64_t scratch_bytes(const NinferDraft& op, int threads);
+int64_t scratch_bytes(const NinferSelectDrafts& op, int threads);
 int64_t scratch_bytes(const auto&, int) { return 0; }
 
 }  // namespace ninfer::cpu::NINFER_ISA

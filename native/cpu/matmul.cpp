@@ -7,7 +7,6 @@
 // Promise:  each sum runs over the columns in order, so a row's result depends neither on the other rows, nor on
 //           their number, nor on the threads.
 #include <algorithm>
-#include <numeric>
 
 #include "formats.h"
 #include "kernels.h"
@@ -109,16 +108,13 @@ struct Activations {
 };
 
 void widen_row(const NinferMatmul& op, int64_t row, const Activations& activations) {
-  const int inputs = op.weights[0].inputs, spans = squares_per_row(inputs);
+  const int inputs = op.weights[0].inputs;
   for (int64_t stretch = 0; stretch < stretch_count(op); stretch++) {
     const int first = stretch * kStretchColumns;
     convert(op.x + row * inputs + first, std::min(kStretchColumns, inputs - first),
             activations.x[stretch * op.rows + row]);
   }
-  activations.factors[row] = 1.f;
-  if (!op.squares) return;
-  const float* squares = op.squares + row * spans;
-  activations.factors[row] /= std::sqrt(std::accumulate(squares, squares + spans, 0.f) / inputs + op.eps);
+  activations.factors[row] = norm_factor(op.squares, row, inputs, op.eps);
 }
 
 // Writes `count` results of one row, the first of which is y[row, column].
@@ -140,6 +136,9 @@ void finish(const NinferMatmul& op, int64_t row, int column, const Sums& y, int 
       }
       break;
     }
+    case NINFER_SET_RESIDUAL:
+      std::copy_n(y, count, op.residual.values + row * op.weights[0].outputs + column);
+      break;
     case NINFER_ADD_RESIDUAL: {
       float* residual = op.residual.values + row * op.weights[0].outputs + column;
       for (int i = 0; i < count; i += kLanes) store(residual + i, load(residual + i) + load(y + i));
@@ -207,7 +206,7 @@ void run(const NinferMatmul& op, Context context) {
     with_block_type(item.matrix->format, [&]<class Block>() { compute<Block>(op, item, activations); });
   });
 
-  if (op.epilogue == NINFER_ADD_RESIDUAL) {
+  if (writes_residual(op)) {
     context.pool.for_each(op.rows, [&](int row) { write_normed(op.residual, row, op.weights[0].outputs); });
   }
 }

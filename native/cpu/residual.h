@@ -1,7 +1,8 @@
-// The writer's half of RMSNorm. See NinferNormed.
+// The two halves of RMSNorm. See NinferNormed.
 #pragma once
 
 #include <algorithm>
+#include <numeric>
 
 #include "simd.h"
 
@@ -16,6 +17,13 @@ inline void write_normed(const NinferResidual& residual, int64_t row, int width)
   for (int i = 0; i < width; i += NINFER_SQUARES_SPAN) {
     *squares++ = dot(values + i, values + i, std::min<int>(NINFER_SQUARES_SPAN, width - i));
   }
+}
+
+// What completes the norm of a row, or 1 if there are no squares.
+inline float norm_factor(const float* squares, int64_t row, int width, float eps) {
+  if (!squares) return 1.f;
+  const int spans = squares_per_row(width);
+  return 1.f / std::sqrt(std::accumulate(squares + row * spans, squares + (row + 1) * spans, 0.f) / width + eps);
 }
 
 }  // namespace ninfer::cpu::NINFER_ISA

@@ -1,20 +1,26 @@
 // A step's bookkeeping, which is too little work to share out.
 #include <algorithm>
-#include <span>
 
+#include "../common/lanes.h"
 #include "kernels.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 
 void run(const NinferBeginStep& op, Context) {
   std::fill_n(op.batch.rows, op.batch.row_count, NinferRow{-1, 0, 0});
-  for (NinferSequence& sequence : std::span(op.batch.sequences, op.batch.sequence_count)) {
-    if (sequence.rows == 0) break;
-    sequence.start = op.lanes[sequence.slot].processed;
-    const int32_t* history = op.histories + int64_t(sequence.slot) * op.history_stride;
-    for (int i = 0; i < sequence.rows; i++) {
-      op.batch.rows[sequence.first_row + i] = {sequence.slot, sequence.start + i, history[sequence.start + i]};
-    }
+  for (int index = 0; index < op.batch.sequence_count; index++) {
+    const NinferSequence sequence = op.batch.sequences[index] = opened_sequence(op, index);
+    for (int i = 0; i < sequence.rows; i++) op.batch.rows[sequence.first_row + i] = opened_row(op, sequence, i);
+  }
+}
+
+void run(const NinferKeepRow& op, Context) {
+  for (const NinferSequence& sequence : used_sequences(op.batch)) {
+    NinferBf16* kept = advance_bytes(op.kept, sequence.slot * op.slot_bytes);
+    const int64_t offset = op.save ? op.lanes[sequence.slot].processed - 1 - sequence.start : 0;
+    if (offset < 0 || offset >= sequence.rows) continue;
+    NinferBf16* row = op.rows + (sequence.first_row + offset) * op.stride;
+    op.save ? std::copy_n(row, op.width, kept) : std::copy_n(kept, op.width, row);
   }
 }
 
