@@ -5,43 +5,71 @@ import numpy as np
 from ..backend import ops
 from ..backend.device import Device
 from ..backend.memory import Arena
-from ..backend.operands import LANE, OUTPUT_RING, ROW, SEQUENCE, Batch, Lanes
+from ..backend.operands import LANE, OUTPUT_RING, ROUND, ROW, SEQUENCE, Batch, Lanes
 from ..backend.program import Program
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
 from ..models.decoder import Decoder
+from ..models.drafter import Drafting, Room, Stateful
 from ..models.layers import State
+from ..models.speculation import NO_SPECULATION, Speculation
 from ..weights.loader import STAGING_BYTES
 from .scheduler import Limits
 from .shapes import Shape, decode_shapes, typical_prefill_shapes
+
+# The matches that are worth copying from. One that displaces a drafter's guesses must be long, or begin as they do.
+_LEAST_MATCH_ALONE = 3
+_LEAST_MATCH_BESIDE_DRAFTER = 8
+_LEAST_AGREED_MATCH = 4
 
 
 class Workspace:
     """Making one allocates nothing, so the planner can try several."""
 
-    def __init__(self, device: Device, model: Decoder, limits: Limits, token_count: int) -> None:
+    def __init__(
+        self,
+        device: Device,
+        model: Decoder,
+        limits: Limits,
+        token_count: int,
+        speculation: Speculation = NO_SPECULATION,
+    ) -> None:
         self.device = device
         self.model = model
         self.limits = limits
+        self.speculation = speculation
         self.arena = arena = Arena(device)
         self._mapped = Arena(device, mapped=True)
+        drafter, width = speculation.drafter, speculation.width
 
-        self.pages = Layout(layer.paged_bytes for layer in model.layers)
-        self.slots = Layout(layer.fixed_bytes for layer in model.layers)
+        stateful: list[Stateful] = [*model.layers, *(drafter.stateful if drafter else ())]
+        self.pages = Layout(part.paged_bytes for part in stateful)
+        self.slots = Layout(part.fixed_bytes(width) for part in stateful)
         paged, fixed = self.pages.reserve(arena, limits.pages), self.slots.reserve(arena, limits.lanes)
-        self._states = list(map(State, paged, fixed))
+        states = [State(*parts, width) for parts in zip(paged, fixed, strict=True)]
+        self._states, drafter_states = states[: len(model.layers)], states[len(model.layers) :]
 
-        rows = max(limits.chunk, limits.lanes)
-        self.activations = model.reserve_activations(arena, rows, limits.lanes)
-        self.sequences = arena.reserve((limits.lanes,), SEQUENCE)
+        rows = max(limits.chunk, limits.lanes * width)
+        self.activations = model.reserve_activations(arena, rows, limits.lanes, width)
+        self.sequences = arena.reserve((limits.lanes,), SEQUENCE)  # the host's; a round takes only their slots
+        self._round_sequences = arena.reserve((limits.lanes,), SEQUENCE)
         self._rows = arena.reserve((rows,), ROW)
-        self.page_tables = arena.reserve((limits.lanes, pages_for(limits.context)), np.int32)
+        # A round's drafts may run past the context, and MTP reads the token after each row's.
+        self.page_tables = arena.reserve((limits.lanes, pages_for(limits.context + width - 1)), np.int32)
         self.lanes = Lanes(
             lanes=arena.reserve((limits.lanes,), LANE),
-            histories=arena.reserve((limits.lanes, limits.context), np.int32),
+            histories=arena.reserve((limits.lanes, limits.context + width), np.int32),
             counts=arena.reserve((limits.lanes, token_count), np.int32),
             outputs=self._mapped.reserve((limits.lanes, OUTPUT_RING), np.int32),
+            rounds=self._mapped.reserve((limits.lanes, OUTPUT_RING), ROUND),
+            copy_lengths=self._mapped.reserve((limits.lanes,), np.int32),
         )
+
+        self.drafting: Drafting | None = None
+        if drafter:
+            assert speculation.head, "a drafter needs a head"
+            room = Room(arena, rows, width, self.activations, self.lanes, self.page_tables, speculation.head)
+            self.drafting = drafter.reserve(room, drafter_states)
 
         # Weights pass through the scratch memory before any step needs it.
         shapes = decode_shapes(limits) + typical_prefill_shapes(limits)
@@ -53,9 +81,30 @@ class Workspace:
         self._mapped.commit()
 
     def record(self, shape: Shape) -> Program:
-        program = Program(self.device)
-        batch = Batch(self.sequences[: shape.sequences], self._rows[: shape.rows], self.page_tables, shape.width)
-        ops.begin_step(program, batch, self.lanes)
-        logits = self.model.record(program, batch, self.activations, self._states)
+        program, drafting = Program(self.device), self.drafting
+        batch = self._open(program, shape)
+        logits = self.model.record(program, batch, self.activations, self._states, drafting.tap if drafting else None)
         ops.sample(program, batch, logits, self.lanes)
+        if self.speculation.copies:
+            ops.find_copy(program, batch, self.lanes)
+        if drafting:
+            drafting.observe(program, batch)
         return program
+
+    def _open(self, program: Program, shape: Shape) -> Batch:
+        """Makes a round's drafts, and gives the target its rows."""
+        members, rows = self.sequences[: shape.sequences], self._rows[: shape.rows]
+        batch = Batch(members, rows, self.page_tables, shape.width)
+        if shape.width == 0:
+            ops.begin_step(program, batch, self.lanes)
+            return batch
+
+        if shape.drafts:
+            assert self.drafting, "there is no drafter"
+            self.drafting.draft(program, members, shape.drafts)
+        if self.speculation.copies and shape.width > 1:
+            least = _LEAST_MATCH_BESIDE_DRAFTER if self.drafting else _LEAST_MATCH_ALONE
+            ops.copy_draft(program, batch, self.lanes, least_length=least, least_agreed_length=_LEAST_AGREED_MATCH)
+        batch = Batch(self._round_sequences[: shape.sequences], rows, self.page_tables, shape.width)
+        ops.begin_step(program, batch, self.lanes, members=members)
+        return batch

@@ -11,8 +11,7 @@ from .decoder import Decoder
 Builder = Callable[[Config, Loader], Decoder]
 
 _BUILDERS: dict[str, Builder] = {
-    "qwen3_5": qwen3_5.build,
-    "qwen3_5_text": qwen3_5.build,
+    **dict.fromkeys(qwen3_5.MODEL_TYPES, qwen3_5.build),
     "qwen3": qwen3.build,
     "llama": llama.build,
 }

@@ -1,6 +1,6 @@
 """A stack of layers between an embedding and a head: from a batch's tokens to its logits."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +10,8 @@ from ..backend.memory import BF16, Arena, Tensor
 from ..backend.operands import Batch, Matrix, Normed, Residual
 from ..backend.program import Program
 from .layers import Layer, Pass, State, row_stride
+
+Tap = Callable[[Program, int, Tensor], None]  # is shown the residual stream after each block
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,22 @@ class Activations:
     last_rows: Normed
     logits: Tensor
 
+    def pass_of(self, program: Program, batch: Batch) -> Pass:
+        return Pass(program, batch, self.residual[: batch.rows.shape[0]], self.inner, self.mixed)
+
 
 @dataclass(frozen=True)
 class Decoder:
     embedding: Matrix
-    layers: Sequence[Layer]
+    layers: Sequence[Layer]  # two to a block: a mixer and an MLP
     norm: Tensor
     eps: float
     head: Matrix
     max_positions: int
+
+    @property
+    def blocks(self) -> int:
+        return len(self.layers) // 2
 
     @property
     def streamed_bytes(self) -> int:
@@ -38,27 +47,31 @@ class Decoder:
         matrices = [self.head, *(matrix for layer in self.layers for matrix in (*layer.project, layer.out))]
         return sum(matrix.data.nbytes for matrix in matrices)
 
-    def reserve_activations(self, arena: Arena, rows: int, sequences: int) -> Activations:
+    def reserve_activations(self, arena: Arena, rows: int, sequences: int, width: int) -> Activations:
         return Activations(
             residual=Residual.reserve(arena, rows, self.embedding.inputs),
             inner=arena.reserve((rows, max(layer.inner_width for layer in self.layers)), BF16),
             mixed=arena.reserve((rows, max(layer.mixed_width for layer in self.layers)), BF16),
             last_rows=Normed.reserve(arena, sequences, self.embedding.inputs),
-            logits=arena.reserve((sequences, row_stride(self.head.outputs)), np.float32),
+            logits=arena.reserve((sequences * width, row_stride(self.head.outputs)), np.float32),
         )
 
-    def record(self, program: Program, batch: Batch, buffers: Activations, states: Sequence[State]) -> Tensor:
-        """Returns the logits of each sequence's last row."""
-        rows, sequences = batch.rows.shape[0], batch.sequences.shape[0]
-        step = Pass(program, batch, buffers.residual[:rows], buffers.inner, buffers.mixed)
+    def record(
+        self, program: Program, batch: Batch, buffers: Activations, states: Sequence[State], tap: Tap | None = None
+    ) -> Tensor:
+        """Returns the logits of every row, or for a prefill of each sequence's last."""
+        step = buffers.pass_of(program, batch)
         first_norm, *next_norms = [*(layer.norm for layer in self.layers), self.norm]
 
         ops.embed(program, batch, self.embedding, step.residual, first_norm)
-        for layer, state, next_norm in zip(self.layers, states, next_norms, strict=True):
+        for index, (layer, state, next_norm) in enumerate(zip(self.layers, states, next_norms, strict=True)):
             layer.record(step, state, next_norm)
-        final, logits = step.residual.normed, buffers.logits[:sequences]
-        if batch.width != 1:
-            final = buffers.last_rows[:sequences]
+            if tap and index % 2:
+                tap(program, index // 2, step.residual.values)
+        final = step.residual.normed
+        if batch.width == 0:
+            final = buffers.last_rows[: batch.sequences.shape[0]]
             ops.last_rows(program, batch, step.residual.normed, final)
+        logits = buffers.logits[: final.values.shape[0]]
         ops.linear(program, final, [self.head], logits, eps=self.eps)
         return logits

@@ -1,14 +1,14 @@
 """What the engine needs of a model that guesses the target's next tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from ..backend.memory import Arena, Tensor
-from ..backend.operands import Batch, Lanes
+from ..backend.memory import BF16, Arena, Tensor
+from ..backend.operands import ROW, SEQUENCE, Batch, Lanes
 from ..backend.program import Program
 from .decoder import Activations
-from .layers import State
+from .layers import Layer, State
 from .proposal import ProposalHead
 
 
@@ -44,6 +44,29 @@ class Room:
     lanes: Lanes
     page_tables: Tensor
     head: ProposalHead
+
+    def activations_for(self, layers: Sequence[Layer], least_inner_width: int = 0) -> Activations:
+        """The target's, but with new buffers in place of any that are too narrow for these layers."""
+
+        def at_least(buffer: Tensor, width: int) -> Tensor:
+            return buffer if buffer.shape[1] >= width else self.arena.reserve((self.rows, width), BF16)
+
+        return replace(
+            self.activations,
+            inner=at_least(self.activations.inner, max(least_inner_width, *(layer.inner_width for layer in layers))),
+            mixed=at_least(self.activations.mixed, max(layer.mixed_width for layer in layers)),
+        )
+
+    def reserve_batch(self, width: int) -> Batch:
+        """For every lane, with `width` rows each."""
+        lanes = self.page_tables.shape[0]
+        sequences, rows = self.arena.reserve((lanes,), SEQUENCE), self.arena.reserve((lanes * width,), ROW)
+        return Batch(sequences, rows, self.page_tables, width)
+
+
+def narrowed(batch: Batch, sequences: int, width: int) -> Batch:
+    """A smaller decoding batch in the same memory."""
+    return Batch(batch.sequences[:sequences], batch.rows[: sequences * width], batch.page_tables, width)
 
 
 class Drafter(Protocol):

@@ -14,11 +14,13 @@ from ..backend.memory import BF16, Tensor
 from ..backend.operands import (
     CONV_WIDTH,
     DELTA_HEAD_SIZE,
-    PAGE_TOKENS,
+    DELTA_UPDATE_BYTES,
     AttentionHeads,
     Batch,
     DeltaHeads,
+    DeltaState,
     Matrix,
+    Normed,
     Residual,
     Strided,
 )
@@ -33,6 +35,7 @@ class State:
 
     paged: Strided
     fixed: Strided
+    width: int  # what `fixed` was sized for
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,17 @@ class Layer(ABC):
         """The state that grows with a sequence, for one page of tokens."""
         return 0
 
-    @property
-    def fixed_bytes(self) -> int:
-        """The state that each sequence has once."""
+    def fixed_bytes(self, width: int) -> int:
+        """The state that each sequence has once, if it decodes up to `width` rows at a time."""
         return 0
 
+    def record(self, step: Pass, state: State, next_norm: Tensor) -> None:
+        mixed = self.mix(step, state, step.residual.normed)
+        ops.add_linear(step.program, mixed, self.out, step.residual, next_norm)
+
     @abstractmethod
-    def record(self, step: Pass, state: State, next_norm: Tensor) -> None: ...
+    def mix(self, step: Pass, state: State, x: Tensor | Normed) -> Tensor:
+        """Everything between the norm and `out`."""
 
 
 @dataclass(frozen=True)
@@ -91,25 +98,36 @@ class Mlp(Layer):
     def mixed_width(self) -> int:
         return 0
 
-    def record(self, step: Pass, state: State, next_norm: Tensor) -> None:
+    def mix(self, step: Pass, state: State, x: Tensor | Normed) -> Tensor:
         gated, _ = step.buffers(self)
-        ops.swiglu(step.program, step.residual.normed, self.project[0], gated, eps=self.eps)
-        ops.add_linear(step.program, gated, self.out, step.residual, next_norm)
+        ops.swiglu(step.program, x, self.project[0], gated, eps=self.eps)
+        return gated
 
 
 @dataclass(frozen=True)
 class Attention(Layer):
+    """Its keys and values are in the pool's pages, or in a ring of pages in each slot."""
+
     heads: AttentionHeads
 
     @property
     def paged_bytes(self) -> int:
-        return self.heads.kv_heads * 2 * PAGE_TOKENS * self.heads.head_size * _BF16_BYTES
+        return 0 if self.heads.ring_pages else self.heads.page_bytes
 
-    def record(self, step: Pass, state: State, next_norm: Tensor) -> None:
+    def fixed_bytes(self, width: int) -> int:
+        return self.heads.ring_pages * self.heads.page_bytes
+
+    def mix(self, step: Pass, state: State, x: Tensor | Normed) -> Tensor:
         projected, mixed = step.buffers(self)
-        ops.linear(step.program, step.residual.normed, self.project, projected, eps=self.eps)
-        ops.attention(step.program, step.batch, projected, self.heads, state.paged, mixed)
-        ops.add_linear(step.program, mixed, self.out, step.residual, next_norm)
+        pages = state.fixed if self.heads.ring_pages else state.paged
+        ops.linear(step.program, x, self.project, projected, eps=self.eps)
+        ops.attention(step.program, step.batch, projected, self.heads, pages, mixed)
+        return mixed
+
+    def append(self, step: Pass, state: State) -> None:
+        """Only caches the rows' keys and values. The queries must have the first matrix to themselves."""
+        heads = replace(self.heads, query_heads=0, gated=False, bidirectional=False)
+        replace(self, project=self.project[1:], heads=heads).mix(step, state, step.residual.normed)
 
 
 @dataclass(frozen=True)
@@ -118,24 +136,34 @@ class DeltaNet(Layer):
 
     heads: DeltaHeads
 
-    @property
-    def fixed_bytes(self) -> int:
-        return self._recurrent_bytes + math.prod(self._ring_shape) * _BF16_BYTES
+    def fixed_bytes(self, width: int) -> int:
+        return sum(self._part_bytes(width))
 
-    def record(self, step: Pass, state: State, next_norm: Tensor) -> None:
+    def mix(self, step: Pass, state: State, x: Tensor | Normed) -> Tensor:
         projected, mixed = step.buffers(self)
-        ring = replace(state.fixed, first=state.fixed.first.view(self._ring_shape, BF16, self._recurrent_bytes))
-        ops.linear(step.program, step.residual.normed, self.project, projected, eps=self.eps)
-        ops.delta_rule(step.program, step.batch, projected, self.heads, state.fixed, ring, mixed)
-        ops.add_linear(step.program, mixed, self.out, step.residual, next_norm)
+        ops.linear(step.program, x, self.project, projected, eps=self.eps)
+        ops.delta_rule(step.program, step.batch, projected, self.heads, self._divided(state), mixed)
+        return mixed
 
-    @property
-    def _recurrent_bytes(self) -> int:
-        return self.heads.value_heads * DELTA_HEAD_SIZE**2 * _FP32_BYTES
+    def _ring_shape(self, width: int) -> tuple[int, int]:
+        return CONV_WIDTH - 1 + width, self.heads.conv_weight.shape[1]
 
-    @property
-    def _ring_shape(self) -> tuple[int, int]:
-        return CONV_WIDTH, self.heads.conv_weight.shape[1]
+    def _part_bytes(self, width: int) -> tuple[int, int, int]:
+        """The recurrent state, the convolution's ring, and the updates of rows that may yet be rejected."""
+        return (
+            self.heads.value_heads * DELTA_HEAD_SIZE**2 * _FP32_BYTES,
+            math.prod(self._ring_shape(width)) * _BF16_BYTES,
+            self.heads.value_heads * width * DELTA_UPDATE_BYTES if width > 1 else 0,
+        )
+
+    def _divided(self, state: State) -> DeltaState:
+        memory, (recurrent, ring, updates) = state.fixed.first, self._part_bytes(state.width)
+        return DeltaState(
+            recurrent=memory[:recurrent],
+            conv_ring=memory.view(self._ring_shape(state.width), BF16, recurrent),
+            updates=memory[recurrent + ring :] if updates else None,
+            slot_bytes=state.fixed.stride_bytes,
+        )
 
 
 def row_stride(columns: int) -> int:

@@ -18,7 +18,7 @@ _HEAD_SIZES = (64, 128, 256)
 class Parts:
     def __init__(self, config: Config, loader: Loader, *, root: str = "model", zero_centred: bool = False) -> None:
         config.choice("hidden_act", "silu", "swish")
-        for key in ("attention_bias", "mlp_bias", "use_sliding_window"):
+        for key in ("attention_bias", "mlp_bias"):
             config.choice(key, False)
         self.config = config
         self.loader = loader
@@ -31,14 +31,15 @@ class Parts:
     def norm(self, module: str, width: int) -> Tensor:
         return self.loader.constant(self.loader.checkpoint.array(f"{module}.weight", (width,)) + self._norm_offset)
 
-    def attention(self, block: str, *, head_norms: bool = False, gated: bool = False) -> Attention:
+    def attention(
+        self, block: str, *, head_norms: bool = False, gated: bool = False, queries_apart: bool = False
+    ) -> Attention:
+        """`queries_apart` lets the layer `append` without reading the queries' weights."""
         module, size = f"{block}.self_attn", self._head_size
         query_heads, kv_heads = self.grouped_heads("num_attention_heads", "num_key_value_heads")
-        outputs = {
-            f"{module}.q_proj": query_heads * size * (2 if gated else 1),
-            f"{module}.k_proj": kv_heads * size,
-            f"{module}.v_proj": kv_heads * size,
-        }
+        queries = {f"{module}.q_proj": query_heads * size * (2 if gated else 1)}
+        keys_and_values = {f"{module}.k_proj": kv_heads * size, f"{module}.v_proj": kv_heads * size}
+        groups = [queries, keys_and_values] if queries_apart else [queries | keys_and_values]
         heads = AttentionHeads(
             query_heads,
             kv_heads,
@@ -53,7 +54,7 @@ class Parts:
         return Attention(
             norm=self.norm(f"{block}.input_layernorm", self.hidden),
             eps=self.eps,
-            project=self.loader.joined(outputs, self.hidden),
+            project=[matrix for outputs in groups for matrix in self.loader.joined(outputs, self.hidden)],
             out=self.loader.linear(f"{module}.o_proj", self.hidden, query_heads * size),
             heads=heads,
         )
@@ -69,13 +70,9 @@ class Parts:
 
     def decoder(self, mixers: dict[str, Callable[[str], Layer]], layer_types: list[str] | None = None) -> Decoder:
         """Each block is a mixer and an MLP. `mixers` builds one, from its block's name, for each type of layer."""
-        kinds = self.config.get("layer_types", layer_types or ["full_attention"] * self.depth)
-        if not isinstance(kinds, list) or len(kinds) != self.depth:
-            raise ModelError(f"config.json: layer_types must list {self.depth} layers")
+        self.config.choice("use_sliding_window", False)
         layers: list[Layer] = []
-        for index, kind in enumerate(kinds):
-            if str(kind) not in mixers:
-                raise unsupported(f"layer_types[{index}]", kind, *mixers)
+        for index, kind in enumerate(self.layer_types(*mixers, default=layer_types)):
             block = f"{self._root}.layers.{index}"
             layers += [mixers[kind](block), self.mlp(block)]
 
@@ -85,6 +82,15 @@ class Parts:
         head = embedding if tied else self.loader.table("lm_head", tokens, self.hidden)
         norm = self.norm(f"{self._root}.norm", self.hidden)
         return Decoder(embedding, layers, norm, self.eps, head, self.config.size("max_position_embeddings"))
+
+    def layer_types(self, *supported: str, default: list[str] | None = None) -> list[str]:
+        kinds = self.config.get("layer_types", default or ["full_attention"] * self.depth)
+        if not isinstance(kinds, list) or len(kinds) != self.depth:
+            raise ModelError(f"config.json: layer_types must list {self.depth} layers")
+        for index, kind in enumerate(kinds):
+            if kind not in supported:
+                raise unsupported(f"layer_types[{index}]", kind, *supported)
+        return kinds
 
     def grouped_heads(self, many_key: str, few_key: str) -> tuple[int, int]:
         """Two head counts, of which the second is shared out among the first."""

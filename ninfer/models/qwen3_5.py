@@ -11,8 +11,10 @@ from .decoder import Decoder
 from .layers import DeltaNet
 from .parts import Parts
 
+MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
 
-def build(config: Config, loader: Loader) -> Decoder:
+
+def parts_of(config: Config, loader: Loader) -> Parts:
     config = config.with_defaults(partial_rotary_factor=0.25)
     config.choice("attn_output_gate", True)
     config.choice("output_gate_type", "swish", "silu")
@@ -21,7 +23,11 @@ def build(config: Config, loader: Loader) -> Decoder:
     config.choice("linear_value_head_dim", DELTA_HEAD_SIZE)
 
     multimodal = "model.language_model.embed_tokens" in loader.checkpoint
-    parts = Parts(config, loader, root="model.language_model" if multimodal else "model", zero_centred=True)
+    return Parts(config, loader, root="model.language_model" if multimodal else "model", zero_centred=True)
+
+
+def build(config: Config, loader: Loader) -> Decoder:
+    parts = parts_of(config, loader)
     interval = config.size("full_attention_interval", 4)
     return parts.decoder(
         {

@@ -62,7 +62,8 @@ class StoredCheckpoint:
         parts = sorted(self._modules.get(module, set()) - _ACTIVATION_SCALES)
         match parts:
             case [] | ["weight"]:
-                codes = self._tensor(f"{module}.weight", _FLOATS, (outputs, inputs))
+                bare = module in self._tensors  # as DFlash2's codebooks are
+                codes = self._tensor(module if bare else f"{module}.weight", _FLOATS, (outputs, inputs))
                 return Stored(Format.BF16, codes, np.ones(outputs, np.float32))
             case ["weight", "weight_scale"]:
                 codes = self._tensor(f"{module}.weight", (E4M3,), (outputs, inputs))

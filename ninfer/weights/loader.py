@@ -1,9 +1,11 @@
 """Gives each parameter its place on the device first, and fills the places once the memory plan is accepted."""
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -40,6 +42,18 @@ class Loader:
         self._constants: list[tuple[Tensor, NDArray[np.float32]]] = []
         self._parts: list[_Part] = []
 
+    def reading(self, checkpoint: Checkpoint, quantize: Format | None) -> Self:
+        """A loader for a drafter. What it places is counted, allocated and filled with this one's."""
+        other = copy.copy(self)
+        other.checkpoint, other._quantize = checkpoint, quantize
+        return other
+
+    def reserve(self, format: Format, outputs: int, inputs: int) -> Matrix:
+        """A matrix that the caller fills."""
+        matrix = Matrix.reserve(self.arena, format, outputs, inputs)
+        self.bytes_by_format[format] += matrix.data.nbytes
+        return matrix
+
     def constant(self, values: ArrayLike) -> Tensor:
         """A small FP32 tensor."""
         array = np.asarray(values, np.float32)
@@ -66,7 +80,7 @@ class Loader:
             halves = list(map(self._narrowed, (gate, up), halves))
         else:
             halves = [Widened(half) if isinstance(half, Stored) else half for half in halves]
-        matrix = self._reserve(halves[0].format, 2 * outputs, inputs)
+        matrix = self.reserve(halves[0].format, 2 * outputs, inputs)
         self._parts += [_Part(half, outputs, matrix, i * INTERLEAVE_ROWS, True) for i, half in enumerate(halves)]
         return matrix
 
@@ -78,10 +92,7 @@ class Loader:
         total = sum(part.rows * part.target.inputs for part in self._parts)
         with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
             for part in self._parts:
-                fitting = Staging.rows_within(min(staging.nbytes, STAGING_BYTES), part.target.inputs)
-                slab_rows = fitting // INTERLEAVE_ROWS * INTERLEAVE_ROWS
-                for first in range(0, part.rows, slab_rows):
-                    last = min(first + slab_rows, part.rows)
+                for first, last in _slabs(part, staging):
                     _load_slab(part, Staging(staging), first, last)
                     bar.update((last - first) * part.target.inputs)
             self.arena.device.synchronize()
@@ -98,17 +109,25 @@ class Loader:
         return Quantized(source, self._quantize)
 
     def _stack(self, sources: list[tuple[MatrixSource, int]], inputs: int) -> Matrix:
-        matrix = self._reserve(sources[0][0].format, sum(rows for _, rows in sources), inputs)
+        matrix = self.reserve(sources[0][0].format, sum(rows for _, rows in sources), inputs)
         first_row = 0
         for source, rows in sources:
             self._parts.append(_Part(source, rows, matrix, first_row))
             first_row += rows
         return matrix
 
-    def _reserve(self, format: Format, outputs: int, inputs: int) -> Matrix:
-        matrix = Matrix.reserve(self.arena, format, outputs, inputs)
-        self.bytes_by_format[format] += matrix.data.nbytes
-        return matrix
+
+def fill_rows(target: Matrix, first_row: int, source: MatrixSource, rows: int, staging: Tensor) -> None:
+    """Queues the replacement of some rows of a matrix that is already allocated."""
+    part = _Part(source, rows, target, first_row)
+    for first, last in _slabs(part, staging):
+        _load_slab(part, Staging(staging), first, last)
+
+
+def _slabs(part: _Part, staging: Tensor) -> list[tuple[int, int]]:
+    fitting = Staging.rows_within(min(staging.nbytes, STAGING_BYTES), part.target.inputs)
+    slab_rows = fitting // INTERLEAVE_ROWS * INTERLEAVE_ROWS
+    return [(first, min(first + slab_rows, part.rows)) for first in range(0, part.rows, slab_rows)]
 
 
 def _load_slab(part: _Part, staging: Staging, first: int, last: int) -> None:

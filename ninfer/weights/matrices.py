@@ -8,13 +8,15 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..backend import ops
+from ..backend.library import constants
 from ..backend.memory import ALIGNMENT, BF16, Tensor
-from ..backend.operands import Format, Slab
+from ..backend.operands import ROW, SEQUENCE, Batch, Format, Matrix, Normed, Residual, Slab
 from ..backend.program import Program
 
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 NVFP4_GROUP = 16
 NEVER_QUANTIZED = ("in_proj_a", "in_proj_b")  # the delta rule's gates: tiny, and their errors accumulate in its state
+_SPAN: int = constants.NINFER_SQUARES_SPAN
 _E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -28,8 +30,8 @@ class Staging:
 
     @staticmethod
     def rows_within(nbytes: int, inputs: int) -> int:
-        """The worst case is a BF16 slab beside its FP8 form."""
-        return (nbytes - 8 * ALIGNMENT) // (3 * inputs + 8)
+        """The worst case is rows gathered in FP32 and BF16, beside their FP8 form."""
+        return (nbytes - 12 * ALIGNMENT) // (8 * inputs + 32)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         tensor = self._memory.view(shape, dtype, self._used)
@@ -97,6 +99,26 @@ class Noise:
         codes = staging.take((last - first, self.inputs), BF16)
         ops.random_fill(staging.program, codes, seed=self.seed, deviation=self.deviation, first=first * self.inputs)
         return Slab(Format.BF16, codes, staging.upload(np.ones(last - first, np.float32)))
+
+
+@dataclass(frozen=True)
+class Gathered:
+    """Some rows of a matrix that is already on the device, looked up as an embedding's are."""
+
+    table: Matrix
+    row_numbers: NDArray[np.int32]
+    ones: Tensor  # the weights of a norm that changes nothing
+    format = Format.BF16
+
+    def stage(self, staging: Staging, first: int, last: int) -> Slab:
+        count, width = last - first, self.table.inputs
+        rows, sequences = np.zeros(count, ROW), np.zeros(1, SEQUENCE)
+        rows["token"], sequences["rows"] = self.row_numbers[first:last], count
+        batch = Batch(staging.upload(sequences), staging.upload(rows), staging.take((1, 1), np.int32), width=0)
+        normed = Normed(staging.take((count, width), BF16), staging.take((count, -(-width // _SPAN)), np.float32))
+        residual = Residual(staging.take((count, width), np.float32), normed)
+        ops.embed(staging.program, batch, self.table, residual, self.ones)
+        return Slab(Format.BF16, normed.values, staging.upload(np.ones(count, np.float32)))
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class RandomCheckpoint:
         return True
 
     def array(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
-        noise = np.random.default_rng(_seed(name)).standard_normal(shape, np.float32)
+        noise = noise_array(name, shape)
         if name.endswith("conv1d.weight"):
             return noise * np.float32(0.5)
         if name.endswith("dt_bias"):
@@ -86,18 +86,28 @@ class RandomCheckpoint:
         return noise * np.float32(0.1) + np.float32(centre)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource:
-        noise = Noise(inputs, _seed(module), deviation=inputs**-0.5)  # outputs are as large as inputs
+        noise = noise_matrix(module, inputs)
         format = self._format_of(module)
         return noise if format is Format.BF16 else Quantized(noise, format)
 
     def _format_of(self, module: str) -> Format:
         if module.endswith(NEVER_QUANTIZED) or (module.endswith("embed_tokens") and not self.shape.tied):
             return Format.BF16
+        if module.startswith("mtp."):  # which the published quantized builds leave alone
+            return Format.BF16
         if self.format != "mixed":
             return Format[self.format.upper()]
         # As in unsloth's 27B: NVFP4 for the MLPs, except in the last eighth of the layers.
         mlp = re.search(r"layers\.(\d+)\.mlp\.", module)
         return Format.NVFP4 if mlp and int(mlp[1]) < self.shape.layers * 7 // 8 else Format.FP8
+
+
+def noise_array(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+    return np.random.default_rng(_seed(name)).standard_normal(shape, np.float32)
+
+
+def noise_matrix(module: str, inputs: int) -> Noise:
+    return Noise(inputs, _seed(module), deviation=inputs**-0.5)  # outputs are as large as inputs
 
 
 def _seed(name: str) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 from ..errors import ModelError
 from .checkpoint import Checkpoint, StoredCheckpoint
 from .files import map_tensors, read_json
+from .random_drafter import RandomDrafterCheckpoint, drafter_config
 from .random_model import RandomCheckpoint
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -37,6 +38,12 @@ def open_source(model: str) -> Source:
     if _HUB_ID.fullmatch(model):
         return _open_hub(model)
     raise ModelError(f"{model} is not a folder, a hub id (OWNER/NAME) or random:SHAPE[:FORMAT]")
+
+
+def random_drafter(target: Source, kind: str) -> Source:
+    """A "dflash" or "dflash2" drafter for a random model."""
+    config = drafter_config(kind, target.config["text_config"])
+    return Source(f"random:{kind}", config, None, RandomDrafterCheckpoint)
 
 
 def _open_hub(repository: str) -> Source:

@@ -76,8 +76,8 @@ def test_random_shapes_are_the_published_ones(test_data, shape, published):
     ours, real = (build(config, checkpoint)[0] for config in (checkpoint.config(), config_of(test_data, published)))
     assert matrices(ours) == matrices(real)
     assert (ours.head is ours.embedding, ours.max_positions) == (real.head is real.embedding, real.max_positions)
-    assert [(layer.paged_bytes, layer.fixed_bytes) for layer in ours.layers] == [
-        (layer.paged_bytes, layer.fixed_bytes) for layer in real.layers
+    assert [(layer.paged_bytes, layer.fixed_bytes(1)) for layer in ours.layers] == [
+        (layer.paged_bytes, layer.fixed_bytes(1)) for layer in real.layers
     ]
 
 
