@@ -16,7 +16,7 @@ class Engine:
     """One loaded model. Any number of threads and event loops may use it, and their requests are batched.
 
     `model` is a Hugging Face folder, a hub id or `random:SHAPE[:FORMAT]`. `options` are the commands' engine flags in
-    snake case, such as `device="cpu"` or `max_concurrency=4`, with sizes in bytes.
+    snake case, such as `device="cpu"`, `max_concurrency=4` or `spec="mtp"`, with sizes in bytes.
     """
 
     def __init__(

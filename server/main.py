@@ -42,7 +42,8 @@ def _run(args: argparse.Namespace) -> None:
         model_id = args.model_id or service.name
         host, port = listener.getsockname()[:2]
         log.info("serving %s at http://%s:%d/v1", model_id, f"[{host}]" if ":" in host else host, port)
-        asyncio.run(_serve(listener, App(service, model_id), args.max_request_size))
+        hub_id = None if os.path.exists(os.path.expanduser(args.model)) else args.model
+        asyncio.run(_serve(listener, App(service, model_id, hub_id), args.max_request_size))
 
 
 def _listen(host: str, port: int) -> socket.socket:

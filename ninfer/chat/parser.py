@@ -25,7 +25,7 @@ class ReplyParser:
         self._after_tag = self._thinking
         self._newlines = ""  # the end of the reasoning so far, which </think> would make framing
         self._ids: list[int] = []
-        self._reasoning_tokens = 0
+        self._reasoning_tokens = self._drafted = self._accepted = 0
         self._reasoning: list[str] = []
         self._content: list[str] = []
 
@@ -34,7 +34,9 @@ class ReplyParser:
         if update.finish in ("error", "cancelled"):
             raise update.error or NInferError("the engine is closed")
         old_reasoning, old_content = len(self._reasoning), len(self._content)
-        for token in update.tokens:
+        self._drafted += update.drafted
+        for index, token in enumerate(update.tokens):
+            self._accepted += index < update.accepted
             self._read(token)
             if self._stops.matched:
                 break
@@ -84,4 +86,6 @@ class ReplyParser:
             reasoning_tokens=self._reasoning_tokens,
             prompt_seconds=update.prompt_seconds,
             decode_seconds=update.decode_seconds,
+            draft_n=self._drafted,
+            draft_n_accepted=self._accepted,
         )

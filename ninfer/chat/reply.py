@@ -16,6 +16,8 @@ class Reply:
     reasoning_tokens: int
     prompt_seconds: float  # from admission to the first token
     decode_seconds: float  # from the first token to the last
+    draft_n: int = 0  # drafts that were verified
+    draft_n_accepted: int = 0  # those of them that are in the output
 
     @property
     def prompt_rate(self) -> float:

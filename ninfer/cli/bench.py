@@ -7,12 +7,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 
-from ..backend.operands import PAGE_TOKENS
-from ..engine.benchmark import SAMPLING, Benchmark, Decode, Prefill
+from ..backend.operands import MAX_WIDTH, PAGE_TOKENS
+from ..engine.benchmark import SAMPLING, Benchmark, Decode, Prefill, Rounds, Timed
 from ..engine.core import Core
-from ..engine.options import EngineOptions
+from ..engine.options import EngineOptions, LengthPolicy
 from ..engine.plan import size_text
-from ..weights.source import open_source
+from ..weights.source import Source, open_source
 from .options import add_engine_options, engine_options, positive, run_command
 
 log = logging.getLogger("ninfer")
@@ -29,10 +29,12 @@ class Report:
     kv_type: str
     sampling: dict[str, float]
     runs: int
-    decode_tokens: int  # of each lane in each run
+    decode_tokens: int  # rounds in each run
     read_ceiling: float  # bytes a second
     prefill: list[Prefill]
-    decode: list[Decode]
+    decode: list[Decode]  # without speculation
+    drafts: list[str]  # the strategies that `rounds` measured
+    rounds: list[Rounds]
     other_memory: int | None  # bytes in use on a GPU beyond weights, KV and state
     memory_growth: int | None  # how that changed after the start
 
@@ -54,21 +56,30 @@ class Report:
             lines += ["", "Decode   context  lanes       tok/s  ms/round  GB read/token  of ceiling"]
             lines += [
                 f"{row.context:16,}{row.lanes:7}{row.tokens_per_second:12,.1f}"
-                f"{1000 * row.lanes / row.tokens_per_second:10.2f}"
+                f"{1000 * row.round_seconds:10.2f}"
                 f"{row.bytes_per_token / 1e9:15.3f}{row.ceiling_share:12.0%}"
                 for row in self.decode
+            ]
+        if self.rounds:
+            lines += ["", *(f"Drafts: {drafts}." for drafts in self.drafts)]
+            lines += ["Rounds   context  lanes    policy  plain ms  ms/round   ratio  drafts  tokens  accepted"]
+            lines += [
+                f"{row.context:16,}{row.lanes:7}{row.policy:>10}{1000 * row.plain_seconds:10.2f}"
+                f"{1000 * row.round_seconds:10.2f}{row.ratio:8.3f}{row.drafts_per_round:8.2f}"
+                f"{row.tokens_per_round:8.2f}{'-' if row.acceptance is None else f'{row.acceptance:.1%}':>10}"
+                for row in self.rounds
             ]
         return "\n".join(lines)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ninfer-bench", description="Measure prefill and decode speed.")
-    add_engine_options(parser)
+    add_engine_options(parser, spec="none")
     add = parser.add_argument_group("measurements", "A LIST is like 1,2,3, or 'none'.").add_argument
     add("--prefill", type=_numbers, default="1024,8192", metavar="LIST", help="prompt lengths (default: %(default)s)")
     add("--depths", type=_numbers, default="1024", metavar="LIST", help="contexts to decode at (default: %(default)s)")
     add("--lanes", type=_numbers, default="1,8", metavar="LIST", help="lanes at the first depth (default: %(default)s)")
-    add("--tokens", type=positive, default=64, metavar="N", help="tokens a lane decodes a run (default: %(default)s)")
+    add("--tokens", type=positive, default=64, metavar="N", help="decode rounds in a run (default: %(default)s)")
     add("--runs", type=_runs, default=_FEWEST_RUNS, metavar="N", help="runs after the warm-up (default: %(default)s)")
     add("--json", action="store_true", help="print JSON instead of a table")
     return run_command(parser, _run, argv)
@@ -87,19 +98,43 @@ def _runs(text: str) -> int:
 def _run(args: argparse.Namespace) -> None:
     decodes = [(lanes, depth) for depth in args.depths[:1] for lanes in args.lanes]
     decodes += [(1, depth) for depth in args.depths[1 if args.lanes else 0 :]]
-    source = open_source(args.model)
-    with Core(source, _sized(engine_options(args), args, decodes)) as core:
-        benchmark = Benchmark(core, args.runs)
-        before = benchmark.other_memory()
-        prefill, decode = [], []
-        for tokens in args.prefill:
-            log.info("Measuring prefill of %d tokens", tokens)
-            prefill.append(benchmark.prefill(tokens))
-        for lanes, depth in decodes:
-            log.info("Measuring decode of %d x %d tokens of context", lanes, depth)
-            decode.append(benchmark.decode(lanes, depth, args.tokens))
-        after = benchmark.other_memory()
-    report = Report(
+    source, options = open_source(args.model), engine_options(args)
+    policies: list[LengthPolicy] = [args.spec_length_policy] if args.spec_length_policy else ["adaptive", "fixed"]
+    variants = [replace(options, spec_length_policy=policy) for policy in policies if options.spec != "none"]
+    # A loaded drafter takes in every step, even one without drafts, so only a load without it gives a true plain step.
+    variants.append(replace(options, spec="none", draft_tokens=None, draft_model=None, copy_drafts=None))
+
+    drafts: list[str] = []
+    timings: dict[str, list[Timed]] = {}
+    for variant in variants:
+        with Core(source, _sized(variant, args, decodes)) as core:
+            benchmark = Benchmark(core, args.runs)
+            before = benchmark.other_memory()
+            log.info("Measuring...")
+            prefill = [benchmark.prefill(tokens) for tokens in args.prefill if variant is variants[0]]
+            if variant.spec == "none":
+                decode = [benchmark.decode(*size, args.tokens) for size in decodes]
+            else:
+                drafts.append(core.plan.drafts)
+                timings[variant.spec_length_policy] = [benchmark.time_rounds(*size, args.tokens) for size in decodes]
+            if variant is variants[0]:
+                report = _report(source, core, benchmark, args, prefill, before)
+    rounds = [Rounds.beside(row, policy, timings[policy][i]) for i, row in enumerate(decode) for policy in timings]
+    report = replace(report, decode=decode, drafts=drafts, rounds=rounds)
+    print(json.dumps(asdict(report), indent=2) if args.json else report.table())
+
+
+def _report(
+    source: Source,
+    core: Core,
+    benchmark: Benchmark,
+    args: argparse.Namespace,
+    prefill: list[Prefill],
+    before: int | None,
+) -> Report:
+    """All but the decoding, which takes several loads. `before` is the other memory at the start."""
+    after = benchmark.other_memory()
+    return Report(
         model=source.name,
         device=core.device.name,
         random_weights=source.folder is None,
@@ -110,22 +145,24 @@ def _run(args: argparse.Namespace) -> None:
         decode_tokens=args.tokens,
         read_ceiling=benchmark.read_ceiling,
         prefill=prefill,
-        decode=decode,
+        decode=[],
+        drafts=[],
+        rounds=[],
         other_memory=after,
         memory_growth=None if before is None or after is None else after - before,
     )
-    print(json.dumps(asdict(report), indent=2) if args.json else report.table())
 
 
 def _sized(options: EngineOptions, args: argparse.Namespace, decodes: list[tuple[int, int]]) -> EngineOptions:
     """Unless the flags say otherwise, just large enough for every measurement, so that one load serves them all."""
     chunk = min(options.prefill_chunk or _SMALLEST_AUTOMATIC_CHUNK, _SMALLEST_AUTOMATIC_CHUNK)
     needs = [(1, tokens + 1) for tokens in args.prefill or [1]]
+    width = 1 if options.spec == "none" else MAX_WIDTH
     for lanes, depth in decodes:
         head_start = (lanes - 1) * (depth // chunk + 2)  # the first lane decodes while the others' prompts are read
-        needs.append((lanes, depth + head_start + (1 + args.runs) * args.tokens + 2))
+        needs.append((lanes, depth + (head_start + (1 + args.runs) * args.tokens + 2) * width))
     context = options.max_context or max(tokens for _, tokens in needs)
-    pool = max(context, *(lanes * (tokens + PAGE_TOKENS) for lanes, tokens in needs))
+    pool = max(context, *(lanes * (tokens + width - 1 + PAGE_TOKENS) for lanes, tokens in needs))
     most_lanes = max(options.max_concurrency, *(lanes for lanes, _ in needs))
     return replace(options, max_context=context, kv_capacity=options.kv_capacity or pool, max_concurrency=most_lanes)
 

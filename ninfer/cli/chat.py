@@ -47,9 +47,11 @@ def _show(deltas: Iterable[Delta]) -> None:
 
 
 def _summary(reply: Reply) -> str:
+    drafts = f"drafts: {reply.draft_n_accepted} of {reply.draft_n} accepted; " if reply.draft_n else ""
     return (
         f"prompt: {len(reply.prompt_ids)} tokens at {reply.prompt_rate:.1f} tok/s; "
-        f"output: {len(reply.output_ids)} tokens at {reply.decode_rate:.1f} tok/s; finish: {reply.finish_reason}"
+        f"output: {len(reply.output_ids)} tokens at {reply.decode_rate:.1f} tok/s; "
+        f"{drafts}finish: {reply.finish_reason}"
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Literal
 
-from ..engine.options import EngineOptions
+from ..engine.options import CHOICES, EngineOptions
 from ..errors import NInferError, RequestError
 
 BUDGET_VARIABLE = "NINFER_VRAM_BUDGET_MIB"
@@ -56,7 +56,9 @@ def _device(text: str) -> Literal["auto", "cpu"] | int:
     return "auto" if text == "auto" else "cpu"
 
 
-def add_engine_options(parser: argparse.ArgumentParser, *, lanes: int = 1, queue: int | None = None) -> None:
+def add_engine_options(
+    parser: argparse.ArgumentParser, *, lanes: int = 1, queue: int | None = None, spec: str = "auto"
+) -> None:
     """Add MODEL, --log-level, and a flag for each field of EngineOptions."""
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face folder, a hub id, or random:SHAPE[:FORMAT]")
     parser.add_argument("--log-level", choices=_LOG_LEVELS, default="info", help="default: info")
@@ -73,7 +75,16 @@ def add_engine_options(parser: argparse.ArgumentParser, *, lanes: int = 1, queue
     add("--cuda-graph", action=argparse.BooleanOptionalAction, help="replay decode steps as graphs (default: on)")
     add("--portable-kernels", action=argparse.BooleanOptionalAction, help="use only the kernels that every GPU runs")
     add("--threads", type=_positive_or_auto, metavar="N", help="threads of the CPU backend")
-    parser.set_defaults(max_concurrency=lanes, max_pending_requests=queue)
+
+    add = parser.add_argument_group("speculative decoding").add_argument
+    add("--spec", choices=CHOICES["spec"], help=f"auto takes the best drafter that is present (default: {spec})")
+    add("--draft-tokens", type=int, metavar="N", help="the most drafts a round: 1-7 for mtp, 1-15 for the others")
+    add("--draft-model", metavar="DIR|HUB_ID", help="a DFlash or DFlash2 drafter that was made for MODEL")
+    add("--draft-quantize", choices=CHOICES["draft_quantize"], help="convert the drafter's weights (default: nvfp4)")
+    add("--proposal-head", choices=CHOICES["proposal_head"], help="optimized, the default, drafts from a shortlist")
+    add("--spec-length-policy", choices=CHOICES["spec_length_policy"], help="adaptive, the default, drafts what pays")
+    add("--copy-drafts", action=argparse.BooleanOptionalAction, help="beside a drafter (default: on under --spec auto)")
+    parser.set_defaults(max_concurrency=lanes, max_pending_requests=queue, spec=spec)
 
 
 def engine_options(args: argparse.Namespace) -> EngineOptions:

@@ -4,6 +4,7 @@ import queue
 import statistics
 import time
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -32,10 +33,49 @@ class Prefill:
 class Decode:
     lanes: int
     context: int  # of each lane, when it starts to decode
+    round_seconds: float
     tokens_per_second: float  # of all lanes together
     runs: list[float]
     bytes_per_token: int  # a round's weights, KV and state, shared among its tokens
     ceiling_share: float
+
+
+class Timed(NamedTuple):
+    runs: list[float]  # the seconds of a round in each
+    updates: list[Update]  # of every lane in those runs
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Decoding with drafts. How many are accepted depends on the weights, so a round's time is the figure."""
+
+    lanes: int
+    context: int
+    policy: str
+    round_seconds: float
+    runs: list[float]
+    plain_seconds: float  # of a step with the same lanes and no drafter loaded
+    ratio: float
+    drafts_per_round: float  # of one lane, like the next
+    tokens_per_round: float
+    acceptance: float | None  # the share of the drafts
+
+    @classmethod
+    def beside(cls, plain: Decode, policy: str, timed: Timed) -> Self:
+        runs, updates = timed
+        seconds, drafted = statistics.median(runs), sum(update.drafted for update in updates)
+        return cls(
+            lanes=plain.lanes,
+            context=plain.context,
+            policy=policy,
+            round_seconds=seconds,
+            runs=runs,
+            plain_seconds=plain.round_seconds,
+            ratio=seconds / plain.round_seconds,
+            drafts_per_round=drafted / len(updates),
+            tokens_per_round=statistics.fmean(len(update.tokens) for update in updates),
+            acceptance=sum(update.accepted for update in updates) / drafted if drafted else None,
+        )
 
 
 class Benchmark:
@@ -54,18 +94,14 @@ class Benchmark:
         return Prefill(tokens, statistics.median(rates[1:]), rates[1:])
 
     def decode(self, lanes: int, context: int, tokens: int) -> Decode:
-        """The warm-up and the runs are successive stretches of one generation, so that prompts are read only once."""
         plan, rounds = self._core.plan, (1 + self._runs) * tokens
-        if lanes * pages_for(context + rounds) > plan.limits.pages:
-            raise RequestError(f"the KV cache cannot hold {lanes} x {context + rounds} tokens", "kv_capacity")
-        times = self._round_times(lanes, context, rounds)
-        rates = [float(lanes * tokens / seconds) for seconds in np.diff(times[tokens::tokens])]
+        rates = [lanes / seconds for seconds in self.time_rounds(lanes, context, tokens).runs]
         rate = statistics.median(rates)
 
         mean_context = context + (tokens + rounds) // 2
         kv = mean_context * plan.kv // (plan.limits.pages * PAGE_TOKENS)
         read = plan.streamed_weights // lanes + kv + plan.state // plan.limits.lanes
-        return Decode(lanes, context, rate, rates, read, read * rate / self.read_ceiling)
+        return Decode(lanes, context, lanes / rate, rate, rates, read, read * rate / self.read_ceiling)
 
     def other_memory(self) -> int | None:
         """The bytes in use on a GPU beyond weights, KV and state, by the driver's count. Other processes add to it."""
@@ -75,8 +111,12 @@ class Benchmark:
         used = device.total_bytes - self._core.inspect(lambda _: device.free_bytes())
         return used - plan.weights - plan.kv - plan.state
 
-    def _round_times(self, lanes: int, context: int, rounds: int) -> list[float]:
-        """When the last lane to start got its first token and the next `rounds`. All lanes take part in those."""
+    def time_rounds(self, lanes: int, context: int, rounds: int) -> Timed:
+        """The warm-up and the runs are successive stretches of one generation, so that prompts are read only once.
+        They begin when the last lane has its first token."""
+        limits, total = self._core.plan.limits, (1 + self._runs) * rounds
+        if lanes * pages_for(longest := context + total * limits.width) > limits.pages:
+            raise RequestError(f"the KV cache cannot hold {lanes} x {longest} tokens", "kv_capacity")
         arrivals: queue.SimpleQueue[tuple[int, float, Update]] = queue.SimpleQueue()
 
         def listener_for(lane: int) -> Listener:
@@ -84,17 +124,21 @@ class Benchmark:
 
         tickets = [self._submit(context, None, listener_for(lane)) for lane in range(lanes)]
         times: list[list[float]] = [[] for _ in tickets]
+        updates = []
         try:
-            while len(last := min(times, key=len)) <= rounds:
+            while len(last := min(times, key=len)) <= total:
+                measuring = len(last) > rounds
                 lane, arrived_at, update = arrivals.get()
                 times[lane].append(arrived_at)
+                if measuring:
+                    updates.append(update)
                 if _checked(update).finish:
                     raise RequestError("a lane reached --max-context before the measurement ended", "max_context")
         finally:
             for ticket in tickets:
                 ticket.cancel()
             self._core.inspect(lambda workspace: workspace.device.synchronize())
-        return last
+        return Timed([float(seconds / rounds) for seconds in np.diff(last[rounds::rounds])], updates)
 
     def _submit(self, length: int, max_tokens: int | None, listener: Listener) -> Ticket:
         prompt = self._random.integers(self._core.token_count, size=length).tolist()

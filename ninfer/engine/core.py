@@ -13,6 +13,7 @@ from ..errors import DeviceError, NInferError, OverloadedError
 from ..weights.source import Source
 from .job import Job
 from .options import EngineOptions
+from .policy import AdaptivePolicy
 from .request import Listener, TokenRequest, Update
 from .runner import Runner
 from .scheduler import Scheduler
@@ -39,13 +40,13 @@ class Core:
             self.plan, self._workspace = load_model(self.device, source, options, token_count)
             self._runner = Runner(self._workspace, capture=options.cuda_graph)
             self._runner.warm_up()
+            self._scheduler = Scheduler(self.plan.limits, self._policy())
         except BaseException:
             self.device.close()
             raise
         self.max_context = self.plan.limits.context
         self.token_count = self._workspace.lanes.counts.shape[1]
         self._max_pending = options.max_pending_requests
-        self._scheduler = Scheduler(self.plan.limits)
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None ends the thread
         self._lock = threading.Lock()  # guards the two below
         self._unfinished: set[Job] = set()
@@ -103,6 +104,10 @@ class Core:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _policy(self) -> AdaptivePolicy | None:
+        limits = self.plan.limits
+        return AdaptivePolicy(limits, self._runner.measure_rounds()) if len(limits.kinds) > 1 else None
+
     def _post(self, command: Callable[[], None]) -> None:
         if self._refusal:
             raise DeviceError(self._refusal)
@@ -121,7 +126,7 @@ class Core:
             with self._lock:
                 self._refusal = str(failure)
         for job in list(self._unfinished):
-            self._deliver(job, job.update([], "error" if failure else "cancelled", failure))
+            self._deliver(job, job.abort("error" if failure else "cancelled", failure))
         while not self._inbox.empty():  # no caller of inspect() is left waiting
             self._obey(wait=False)
         self.device.close()
@@ -146,7 +151,7 @@ class Core:
     def _cancel(self, job: Job) -> None:
         if job in self._unfinished:
             self._scheduler.remove(job)
-            self._deliver(job, job.update([], "cancelled"))
+            self._deliver(job, job.abort("cancelled"))
 
     def _deliver(self, job: Job, update: Update) -> None:
         if update.finish:

@@ -1,6 +1,7 @@
 """A request inside the engine."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -54,18 +55,24 @@ class Job:
     def note_admission(self) -> None:
         self._admitted_at = self._admitted_at or time.perf_counter()
 
-    def accept(self, token: int) -> Update:
+    def accept(self, tokens: Sequence[int], drafted: int = 0) -> Update:
+        """Takes what a step drew, up to the token that ends the reply. All but the last were drafts."""
         self._latest_token_at = time.perf_counter()
         self._first_token_at = self._first_token_at or self._latest_token_at
-        if not self.max_tokens:
-            return self.update([], "length")
-        self.output.append(token)
-        if token in self.stop_tokens:
-            return self.update([token], "stop")
-        return self.update([token], "length" if len(self.output) == self.max_tokens else None)
+        kept: list[int] = []
+        stopped = False
+        for token in tokens[: self.max_tokens - len(self.output)]:
+            kept.append(token)
+            if stopped := token in self.stop_tokens:
+                break
+        self.output += kept
+        finish: Finish | None = "stop" if stopped else "length" if len(self.output) == self.max_tokens else None
+        return Update(kept, *self._seconds(), finish, None, drafted, min(len(tokens) - 1, len(kept)))
 
-    def update(self, tokens: list[int], finish: Finish | None, error: NInferError | None = None) -> Update:
+    def abort(self, finish: Finish, error: NInferError | None = None) -> Update:
+        return Update([], *self._seconds(), finish, error)
+
+    def _seconds(self) -> tuple[float, float]:
         if self._admitted_at is None or self._first_token_at is None:
-            return Update(tokens, 0.0, 0.0, finish, error)
-        first = self._first_token_at
-        return Update(tokens, first - self._admitted_at, self._latest_token_at - first, finish, error)
+            return 0.0, 0.0
+        return self._first_token_at - self._admitted_at, self._latest_token_at - self._first_token_at

@@ -1,9 +1,23 @@
 """The settings that are fixed when an engine starts."""
 
+import os
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
+from ..backend.operands import MAX_WIDTH
 from ..errors import RequestError
+
+Spec = Literal["auto", "none", "mtp", "dflash", "dflash2", "ngram"]
+DraftFormat = Literal["nvfp4", "fp8", "none"]
+HeadKind = Literal["optimized", "full"]
+LengthPolicy = Literal["adaptive", "fixed"]
+
+CHOICES = {
+    "spec": get_args(Spec),
+    "draft_quantize": get_args(DraftFormat),
+    "proposal_head": get_args(HeadKind),
+    "spec_length_policy": get_args(LengthPolicy),
+}
 
 
 @dataclass(frozen=True)
@@ -22,8 +36,33 @@ class EngineOptions:
     cuda_graph: bool = True
     portable_kernels: bool = False
     threads: int | None = None
+    spec: Spec = "auto"
+    draft_tokens: int | None = None
+    draft_model: str | os.PathLike[str] | None = None
+    draft_quantize: DraftFormat = "nvfp4"
+    proposal_head: HeadKind = "optimized"
+    spec_length_policy: LengthPolicy = "adaptive"
+    copy_drafts: bool | None = None  # unless `spec` names a drafter
 
     def __post_init__(self) -> None:
         for name in ("max_context", "kv_capacity", "max_concurrency", "prefill_chunk", "threads"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise RequestError(f"{name} must be at least 1", name)
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}", name)
+        if self.draft_tokens is not None and self.draft_tokens not in range(1, MAX_WIDTH):
+            message = f"--draft-tokens must be from 1 to {MAX_WIDTH - 1} (7 for mtp), not {self.draft_tokens}"
+            raise RequestError(message, "draft_tokens")
+        for name, flag, contradicts in (
+            ("draft_model", "--draft-model", self.draft_model is not None and self.spec in ("none", "mtp", "ngram")),
+            ("draft_tokens", "--draft-tokens", self.draft_tokens and self.spec == "none"),
+            ("copy_drafts", "--copy-drafts", self.copy_drafts and self.spec == "none"),
+            ("copy_drafts", "--no-copy-drafts", self.copy_drafts is False and self.spec == "ngram"),
+        ):
+            if contradicts:
+                raise RequestError(f"{flag} contradicts --spec {self.spec}", name)
+
+    @property
+    def copies(self) -> bool:
+        return self.spec in ("auto", "ngram") if self.copy_drafts is None else self.copy_drafts

@@ -10,6 +10,8 @@ from ..models.decoder import Decoder
 from ..weights.loader import Loader
 from .options import EngineOptions
 from .scheduler import Limits
+from .shapes import decode_shapes
+from .speculation import NO_DRAFTS, Strategy
 from .workspace import Workspace
 
 _GPU_CHUNKS = (4096, 2048, 1024, 512, 256)  # the first that fits is taken
@@ -17,6 +19,7 @@ _CPU_CHUNKS = (512, 256, 128)
 _SHORTEST_AUTOMATIC_CONTEXT = 4096
 _LARGEST_CUDA_CONTEXT = 768 << 20
 _DRIVER_GROWTH = 256 << 20  # for graphs, and for kernels, which are loaded on first use
+_GRAPH_BYTES = 2 << 20  # a further allowance for each graph of a round with drafts
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Plan:
     kv: int
     state: int
     buffers: int
+    drafts: str  # the strategy, in words
 
     def describe(self) -> list[str]:
         limits = self.limits
@@ -40,25 +44,31 @@ class Plan:
             ("state", self.state, f"{limits.lanes} lane{'s' * (limits.lanes > 1)}"),
             ("buffers", self.buffers, f"prefill in chunks of {limits.chunk:,}"),
         ]
-        return [f"  {name:<8} {size_text(nbytes):>10}  {note}" for name, nbytes, note in rows]
+        sizes = [f"  {name:<8} {size_text(nbytes):>10}  {note}" for name, nbytes, note in rows]
+        return [*sizes, f"  drafts   {self.drafts}"]
 
 
 def size_text(nbytes: int) -> str:
     return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
 
 
-def plan_memory(model: Decoder, loader: Loader, options: EngineOptions, token_count: int) -> tuple[Plan, Workspace]:
+def plan_memory(
+    model: Decoder, loader: Loader, options: EngineOptions, token_count: int, strategy: Strategy = NO_DRAFTS
+) -> tuple[Plan, Workspace]:
     """The most that the options ask for and the memory allows. Raises DeviceError if not even the least fits."""
     device, weights = loader.arena.device, loader.arena.nbytes
     usable = _usable_bytes(device, options)
-    context, fewest_pages, most_pages = _wishes(model, options)
+    speculation, overhang = strategy.speculation, strategy.speculation.width - 1
+    context, fewest_pages, most_pages = _wishes(model, options, overhang)
     automatic = _GPU_CHUNKS if device.is_gpu else _CPU_CHUNKS
 
     for chunk in [options.prefill_chunk] if options.prefill_chunk else automatic:
         chunk = min(chunk, most_pages * PAGE_TOKENS)
-        limits = Limits(options.max_concurrency, context, fewest_pages, chunk, min(chunk, automatic[0] // 4))
-        least = Workspace(device, model, limits, token_count)
-        spare = usable - weights - least.arena.nbytes
+        shared_chunk = min(chunk, automatic[0] // 4)
+        limits = Limits(options.max_concurrency, context, fewest_pages, chunk, shared_chunk, strategy.kinds)
+        least = Workspace(device, model, limits, token_count, speculation)
+        graphs = sum(shape.width > 1 for shape in decode_shapes(limits)) if device.is_gpu else 0
+        spare = usable - weights - least.arena.nbytes - graphs * _GRAPH_BYTES
         if spare >= 0:
             break
     else:
@@ -69,11 +79,12 @@ def plan_memory(model: Decoder, loader: Loader, options: EngineOptions, token_co
         )
 
     pages = min(most_pages, fewest_pages + spare // max(least.pages.block_bytes, 1))
-    limits = replace(limits, pages=pages, context=min(context, pages * PAGE_TOKENS))
-    workspace = least if limits == least.limits else Workspace(device, model, limits, token_count)
+    limits = replace(limits, pages=pages, context=min(context, pages * PAGE_TOKENS - overhang))
+    workspace = least if limits == least.limits else Workspace(device, model, limits, token_count, speculation)
     kv, state = pages * workspace.pages.block_bytes, limits.lanes * workspace.slots.block_bytes
     buffers = workspace.arena.nbytes - kv - state
-    return Plan(limits, weights, dict(loader.bytes_by_format), model.streamed_bytes, kv, state, buffers), workspace
+    formats = dict(loader.bytes_by_format)
+    return Plan(limits, weights, formats, model.streamed_bytes, kv, state, buffers, strategy.describe()), workspace
 
 
 def _usable_bytes(device: Device, options: EngineOptions) -> int:
@@ -86,17 +97,17 @@ def _usable_bytes(device: Device, options: EngineOptions) -> int:
     return usable - (_DRIVER_GROWTH if device.is_gpu else 0)
 
 
-def _wishes(model: Decoder, options: EngineOptions) -> tuple[int, int, int]:
-    """The longest context that is wanted, and the fewest and the most pages."""
+def _wishes(model: Decoder, options: EngineOptions, overhang: int) -> tuple[int, int, int]:
+    """The longest context that is wanted, and the fewest and the most pages. Drafts overhang the end of a context."""
     context = options.max_context or min(model.max_positions, options.kv_capacity or model.max_positions)
     if context > model.max_positions:
         raise RequestError(f"--max-context {context} exceeds the model's limit of {model.max_positions}", "max_context")
-    most = options.max_concurrency * pages_for(context)
+    most = options.max_concurrency * pages_for(context + overhang)
     if options.kv_capacity is None:
-        return context, pages_for(options.max_context or min(context, _SHORTEST_AUTOMATIC_CONTEXT)), most
+        return context, pages_for((options.max_context or min(context, _SHORTEST_AUTOMATIC_CONTEXT)) + overhang), most
     if options.kv_capacity < context:
         raise RequestError(f"--kv-capacity {options.kv_capacity} is less than --max-context {context}", "kv_capacity")
-    pages = min(most, pages_for(options.kv_capacity))
+    pages = min(most, pages_for(max(options.kv_capacity, context + overhang)))
     return context, pages, pages
 
 
@@ -104,6 +115,7 @@ def _remedies(loader: Loader, options: EngineOptions) -> list[str]:
     mostly_bf16 = loader.bytes_by_format[Format.BF16] > loader.arena.nbytes / 2
     helps = {
         "--quantize nvfp4": options.quantize == "fp8" or (mostly_bf16 and options.quantize is None),
+        "--spec none": options.spec not in ("auto", "none"),
         "a smaller --max-context": True,
         "a smaller --kv-capacity": options.kv_capacity is not None,
         "a smaller --max-concurrency": options.max_concurrency > 1,

@@ -39,6 +39,8 @@ class Update:
     decode_seconds: float  # from the first token to the latest
     finish: Finish | None = None
     error: NInferError | None = None
+    drafted: int = 0  # drafts that were verified since the previous update
+    accepted: int = 0  # how many of `tokens`, from the first, were among them
 
 
 # Called on the engine's thread, so it must only hand the update over.

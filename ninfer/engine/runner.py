@@ -10,15 +10,18 @@ from functools import lru_cache
 import numpy as np
 
 from ..backend.device import Event
-from ..backend.operands import LANE, OUTPUT_RING, SEQUENCE
+from ..backend.operands import LANE, MAX_WIDTH, OUTPUT_RING, SEQUENCE
 from ..backend.program import Program
 from .job import Job
-from .scheduler import Step
+from .scheduler import Draw, Lane, Step
 from .shapes import Shape, decode_shape, decode_shapes, prefill_shape, typical_prefill_shapes
 from .workspace import Workspace
 
 _KEPT_PREFILL_PROGRAMS = 64
 _MOST_IN_FLIGHT = 3
+_SHORTLIST_BATCH = 64  # generated tokens that the proposal head takes in at once
+
+assert _MOST_IN_FLIGHT * MAX_WIDTH <= OUTPUT_RING, "a round would overwrite tokens that are still unread"
 
 
 class Runner:
@@ -28,8 +31,12 @@ class Runner:
         self._decode = {shape: self._finished(shape, capture) for shape in decode_shapes(workspace.limits)}
         self._prefill = lru_cache(_KEPT_PREFILL_PROGRAMS)(self._finished)
         self._outputs = workspace.lanes.outputs.host_array()
-        self._idle_events = [Event(workspace.device) for _ in range(_MOST_IN_FLIGHT)]
-        self._in_flight: deque[tuple[Step, Event]] = deque()
+        self._rounds = workspace.lanes.rounds.host_array()
+        self._copy_lengths = workspace.lanes.copy_lengths.host_array()
+        self._timed = len(workspace.limits.kinds) > 1  # only a choice needs costs
+        self._idle_events = [(Event(workspace.device), Event(workspace.device)) for _ in range(_MOST_IN_FLIGHT)]
+        self._in_flight: deque[tuple[Step, Event, Event]] = deque()
+        self._unlisted: list[int] = []  # generated tokens that the proposal head has not been shown
         self._spans: list[tuple[int, int]] = []
 
     @property
@@ -39,7 +46,7 @@ class Runner:
     @property
     def has_room(self) -> bool:
         """Queued steps hide Python's delays, but hold up newcomers. Only a GPU's decode rounds are worth a third."""
-        short = self._workspace.device.is_gpu and all(step.decode for step, _ in self._in_flight)
+        short = self._workspace.device.is_gpu and all(step.decode for step, _, _ in self._in_flight)
         return len(self._in_flight) < (_MOST_IN_FLIGHT if short else 2)
 
     def warm_up(self) -> None:
@@ -50,6 +57,20 @@ class Runner:
             program.run()
         device.synchronize()
 
+    def measure_rounds(self) -> dict[Shape, float]:
+        """The seconds of rounds of padding. A CPU is slow, so it runs only the extremes for one lane."""
+        device, shapes = self._workspace.device, list(self._decode)
+        if not device.is_gpu:
+            alone = [shape for shape in shapes if shape.sequences == 1]
+            drafting, copying = [s for s in alone if s.drafts], [s for s in alone if not s.drafts]
+            shapes = [*copying[:1], *copying[1:][-1:], *drafting[:1]]
+        marks = [Event(device).record()]
+        for shape in shapes:
+            self._decode[shape].run()
+            marks.append(Event(device).record())
+        marks[-1].wait()
+        return dict(zip(shapes, map(Event.seconds_since, marks[1:], marks), strict=True))
+
     def launch(self, step: Step) -> None:
         for slot, job in step.admissions:
             self._admit(slot, job)
@@ -57,15 +78,32 @@ class Runner:
             self._workspace.page_tables[slot][first : first + len(pages)].upload(pages)
         if step.spans != self._spans:
             self._upload_spans(step.spans)
-        self._program_for(step).run()
-        self._in_flight.append((step, self._idle_events.pop().record()))
+        program = self._program_for(step)
+        start, end = self._idle_events.pop()
+        if self._timed:
+            start.record()
+        program.run()
+        self._in_flight.append((step, start, end.record()))
 
-    def collect(self) -> tuple[Step, list[int]]:
-        """Waits for the oldest step, and returns it with the tokens of its draws."""
-        step, event = self._in_flight.popleft()
-        event.wait()
-        self._idle_events.append(event)
-        return step, [self._outputs.item(lane.slot, position % OUTPUT_RING) for lane, position in step.draws]
+    def collect(self) -> tuple[Step, list[Draw], float]:
+        """Waits for the oldest step, and returns it with its draws and, if steps are timed, its seconds."""
+        step, start, end = self._in_flight.popleft()
+        end.wait()
+        self._idle_events.append((start, end))
+        draws = [self._read_draw(lane, wide=step.kind.width > 1) for lane in step.draws]
+        if head := self._workspace.speculation.head:
+            self._unlisted += (token for draw in draws for token in draw.tokens)
+            if len(self._unlisted) >= _SHORTLIST_BATCH:
+                head.include(self._unlisted, self._workspace.scratch)
+                self._unlisted = []
+        return step, draws, end.seconds_since(start) if self._timed else 0.0
+
+    def _read_draw(self, lane: Lane, *, wide: bool) -> Draw:
+        """The job has had every earlier draw, so this one starts at its end. For a lane that has left, it is stale."""
+        slot, first = lane.slot, lane.job.length
+        produced, drafted, _ = self._rounds.item(slot, first % OUTPUT_RING) if wide else (1, 0, 0)
+        tokens = [self._outputs.item(slot, position % OUTPUT_RING) for position in range(first, first + produced)]
+        return Draw(tokens, drafted, self._copy_lengths.item(slot))
 
     def _finished(self, shape: Shape, capture: bool = False) -> Program:
         return self._workspace.record(shape).finish(self._workspace.scratch, capture=capture)
@@ -73,7 +111,7 @@ class Runner:
     def _program_for(self, step: Step) -> Program:
         limits = self._workspace.limits
         if step.decode:
-            return self._decode[decode_shape(limits, len(step.spans))]
+            return self._decode[decode_shape(limits, len(step.spans), step.kind)]
         return self._prefill(prefill_shape(limits, sum(rows for _, rows in step.spans), len(step.spans)))
 
     def _admit(self, slot: int, job: Job) -> None:
@@ -81,17 +119,19 @@ class Runner:
         token_count = lanes.counts.shape[1]
         output = np.array(job.output, np.int32)  # a job that was paused has some
         lanes.histories[slot][: job.length].upload(np.concatenate([job.prompt, output]))
+        if head := self._workspace.speculation.head:
+            head.include(job.prompt, self._workspace.scratch)
         if job.output:
             lanes.counts[slot].upload(np.bincount(output, minlength=token_count))
         else:
             lanes.counts[slot].fill_bytes(0)
         fields = vars(sampling) | {
-            "processed": 0,
             "known": job.length,
+            "limit": job.final_length,
             "seed": sampling.seed % 2**64,
             "top_k": sampling.top_k if 0 < sampling.top_k < token_count else 0,
         }
-        lanes.lanes[slot].upload(np.array(tuple(fields[name] for name in LANE.names or ()), LANE))
+        lanes.lanes[slot].upload(np.array(tuple(fields.get(name, 0) for name in LANE.names or ()), LANE))
 
     def _upload_spans(self, spans: list[tuple[int, int]]) -> None:
         sequences = np.zeros(self._workspace.limits.lanes, SEQUENCE)

@@ -1,14 +1,15 @@
 """Decides what each step does. It touches no device.
 
 The scheduler runs ahead of the results: a lane's counts describe the device as it will be once every step handed out
-so far has run. That works because a step's effect on them is known beforehand; only the tokens are not. The device
-takes work in order, so whatever a lane gives up can go to another in the very next step.
+so far has run. They assume that no draft in flight is accepted, and are corrected when a round completes. Pages are
+taken as if every one were. The device takes work in order, so whatever a lane gives up can go to another in the very
+next step.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..cache.pool import PagePool, pages_for
 from .job import Job
@@ -27,7 +28,7 @@ PLAIN = RoundKind(1, 0)
 class Limits:
     lanes: int
     context: int  # tokens in one sequence, prompt and output
-    pages: int  # enough for one whole context, so the oldest job can always finish
+    pages: int  # enough for one whole context and its drafts, so the oldest job can always finish
     chunk: int  # rows in a prefill step
     shared_chunk: int  # the same while other lanes wait to decode
     kinds: tuple[RoundKind, ...] = (PLAIN,)  # of decode rounds
@@ -45,36 +46,54 @@ class Lane:
     slot: int
     known: int
     processed: int = 0
+    unverified: int = 0  # drafts in flight: `known` and `processed` may be too low by this much
+    decoding: bool = False  # from its first draw on; a drafter has nothing to go by before that
+    copy_length: int = 0  # of the match that copy drafts would continue, when a step last completed
     pages: list[int] = field(default_factory=list)
     announced_pages: int = 0  # how many of them a step has put in the slot's page table
 
     @property
     def unread(self) -> int:
-        """The rows to run before the next draw. There are none once the last draw is under way."""
+        """The rows to run before the next draw. There are none once the last draw is sure to be under way."""
         return self.known - self.processed if self.known < self.job.final_length else 0
-
-    @property
-    def will_grow(self) -> bool:
-        return self.unread > 0 and len(self.pages) < pages_for(self.job.final_length - 1)
 
 
 @dataclass
 class Step:
-    """What to tell the device, what to run, and which tokens to read afterwards."""
+    """What to tell the device, what to run, and whose tokens to read afterwards."""
 
     decode: bool
+    kind: RoundKind = PLAIN  # a prefill has no drafts either
     admissions: list[tuple[int, Job]] = field(default_factory=list)  # slot, and the job that starts in it
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, index in its table, pages
-    spans: list[tuple[int, int]] = field(default_factory=list)  # slot, rows
-    draws: list[tuple[Lane, int]] = field(default_factory=list)  # lane, and the position of its new token
+    spans: list[tuple[int, int]] = field(default_factory=list)  # slot, and rows without the drafts
+    draws: list[Lane] = field(default_factory=list)
+
+
+class Draw(NamedTuple):
+    """What a step gave a lane."""
+
+    tokens: Sequence[int]  # the accepted drafts and one more
+    drafted: int = 0
+    copy_length: int = 0
+
+
+class Policy(Protocol):
+    def choose(self, lanes: Sequence[Lane]) -> RoundKind: ...
+
+    def learn(self, produced: Sequence[int], seconds: float) -> None:
+        """How the oldest round in flight went: the tokens of each of its lanes, and its time on the device."""
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, policy: Policy | None = None) -> None:
+        """A policy is needed if the limits leave a choice among kinds of round."""
         self.limits = limits
         self.pool = PagePool(limits.pages)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Lane] = {}  # oldest first
+        self._policy = policy
+        self._most_drafts = limits.width - 1
         self._free_slots = list(reversed(range(limits.lanes)))
         self._decode_is_due = False
 
@@ -92,16 +111,19 @@ class Scheduler:
         """None when nothing can run until a step completes or a job arrives."""
         self._grow()
         self._admit()
-        decoding = [lane for lane in self.running.values() if lane.unread == 1]
-        reading = [lane for lane in self.running.values() if lane.unread > 1]
-        if not decoding and not reading:
-            return None
-        step = Step(decode=bool(decoding) and (self._decode_is_due or not reading))
-        self._decode_is_due = not step.decode
-        if step.decode:
+        decoding = [lane for lane in self.running.values() if lane.decoding and lane.unread]
+        reading = [lane for lane in self.running.values() if not lane.decoding]
+        if decoding and (self._decode_is_due or not reading):
+            self._decode_is_due = False
+            step = Step(decode=True, kind=self._policy.choose(decoding) if self._policy else self.limits.kinds[0])
             for lane in decoding:
+                lane.unverified += step.kind.width - 1
                 self._advance(step, lane, 1)
             return step
+        if not reading:
+            return None
+        self._decode_is_due = True
+        step = Step(decode=False)
         room = self.limits.shared_chunk if decoding else self.limits.chunk
         for lane in sorted(reading, key=lambda lane: lane.unread):  # a short prompt does not wait for a long one
             if rows := min(lane.unread, room):
@@ -109,21 +131,38 @@ class Scheduler:
                 room -= rows
         return step
 
-    def complete(self, step: Step, tokens: Sequence[int]) -> list[tuple[Job, Update]]:
-        """Takes the tokens of the step's draws. Steps complete in the order in which they were handed out."""
+    def complete(self, step: Step, draws: Sequence[Draw], seconds: float = 0.0) -> list[tuple[Job, Update]]:
+        """Steps complete in the order in which they were handed out."""
+        if self._policy and step.decode:
+            self._policy.learn([len(draw.tokens) for draw in draws], seconds)
         updates = []
-        for (lane, _), token in zip(step.draws, tokens, strict=True):
-            if self.running.get(lane.job) is lane:  # else it stopped, was cancelled or was paused meanwhile
-                update = lane.job.accept(token)
-                updates.append((lane.job, update))
-                if update.finish:
-                    self.remove(lane.job)
+        for lane, draw in zip(step.draws, draws, strict=True):
+            if self.running.get(lane.job) is not lane:  # it stopped, was cancelled or was paused meanwhile
+                continue
+            lane.copy_length = draw.copy_length
+            lane.unverified -= step.kind.width - 1
+            lane.known += len(draw.tokens) - 1
+            lane.processed += len(draw.tokens) - 1
+            update = lane.job.accept(draw.tokens, draw.drafted)
+            updates.append((lane.job, update))
+            if update.finish:
+                self.remove(lane.job)
+            elif not lane.unread:
+                self._give_back_pages(lane)
         return updates
 
+    def _pages_at(self, job: Job, known: int) -> int:
+        """Enough for the widest round. The device stops a lane at its final length, but still runs its rows."""
+        return pages_for(min(known, job.final_length) + self._most_drafts)
+
+    def _will_grow(self, lane: Lane) -> bool:
+        return lane.unread > 0 and len(lane.pages) < self._pages_at(lane.job, lane.job.final_length)
+
     def _grow(self) -> None:
-        """Gives each lane a page for its next row, at the expense of the youngest if need be."""
+        """Gives each lane the pages for its next rows, at the expense of the youngest if need be."""
         for lane in list(self.running.values()):
-            while lane.job in self.running and lane.unread and len(lane.pages) < pages_for(lane.known):
+            wanted = self._pages_at(lane.job, lane.known + lane.unverified) if lane.unread else 0
+            while len(lane.pages) < wanted and lane.job in self.running:
                 if self.pool.free:
                     lane.pages += self.pool.take(1)
                 else:
@@ -134,10 +173,11 @@ class Scheduler:
     def _admit(self) -> None:
         while self.waiting and self._free_slots:
             job = self.waiting[0]
+            wanted = self._pages_at(job, job.length + 2 * self._most_drafts)  # its first rounds run unverified
             # A page is left for each lane that will want one, or a job that was just paused would be back at once.
-            if pages_for(job.length) + sum(lane.will_grow for lane in self.running.values()) > self.pool.free:
+            if wanted + sum(map(self._will_grow, self.running.values())) > self.pool.free:
                 return
-            pages = self.pool.take(pages_for(job.length))
+            pages = self.pool.take(wanted)
             self.running[self.waiting.popleft()] = Lane(job, self._free_slots.pop(), known=job.length, pages=pages)
             job.note_admission()
 
@@ -150,7 +190,8 @@ class Scheduler:
         step.spans.append((lane.slot, rows))
         lane.processed += rows
         if lane.processed == lane.known:
-            step.draws.append((lane, lane.known))
+            step.draws.append(lane)
+            lane.decoding = True
             lane.known += 1
         if not lane.unread:
             self._give_back_pages(lane)  # but not the slot, whose next owner could overwrite the unread token

@@ -7,10 +7,12 @@ from ..backend.operands import Format
 from ..errors import DeviceError
 from ..models.architectures import builder_for
 from ..models.config import Config
+from ..models.decoder import Decoder
 from ..weights.loader import Loader
 from ..weights.source import Source
 from .options import EngineOptions
 from .plan import Plan, plan_memory
+from .speculation import NO_DRAFTS, open_drafter, with_copies_alone, with_drafter
 from .workspace import Workspace
 
 log = logging.getLogger("ninfer")
@@ -40,13 +42,44 @@ def _open_gpu(ordinal: int, options: EngineOptions) -> Device:
 def load_model(
     device: Device, source: Source, options: EngineOptions, token_count: int | None = None
 ) -> tuple[Plan, Workspace]:
-    config = Config.of_text_model(source.config)
-    build = builder_for(config)
-    loader = Loader(device, source.open_checkpoint(), Format[options.quantize.upper()] if options.quantize else None)
-    model = build(config, loader)
-    plan, workspace = plan_memory(model, loader, options, min(token_count or model.head.outputs, model.head.outputs))
+    plan, workspace, loader = _plan_model(device, source, options, token_count)
     for line in (f"{source.name} on {device.name}", *plan.describe()):
         log.info("%s", line)
     workspace.commit()
     loader.load(workspace.scratch)
+    if head := workspace.speculation.head:
+        head.load(workspace.scratch)
     return plan, workspace
+
+
+def _plan_model(
+    device: Device, source: Source, options: EngineOptions, token_count: int | None
+) -> tuple[Plan, Workspace, Loader]:
+    """With the best strategy that the options allow and, under `auto`, that fits."""
+    config = Config.of_text_model(source.config)
+    build, drafter = builder_for(config), open_drafter(source, options)
+    checkpoint = source.open_checkpoint()
+
+    def lay_out() -> tuple[Loader, Decoder]:
+        loader = Loader(device, checkpoint, Format[options.quantize.upper()] if options.quantize else None)
+        return loader, build(config, loader)
+
+    loader, model = lay_out()
+    token_count = min(token_count or model.head.outputs, model.head.outputs)
+    drafting = with_drafter(drafter, config, loader, model, options, token_count)
+    copying = with_copies_alone(options) if options.copies else None
+    best, *lesser = filter(None, [drafting, copying, NO_DRAFTS])
+    strategy = best
+    while True:
+        try:
+            plan, workspace = plan_memory(model, loader, options, token_count, strategy)
+            break
+        except DeviceError:
+            if options.spec != "auto" or not lesser:
+                raise
+        strategy = lesser.pop(0)
+        loader, model = lay_out()  # afresh, without the drafter's weights
+    if strategy is not best:
+        left_out = f"the {best.speculation.drafter.kind} drafter" if best.speculation.drafter else "copy drafts"
+        log.warning("There is too little memory for %s; running without", left_out)
+    return plan, workspace, loader

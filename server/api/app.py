@@ -21,9 +21,11 @@ from .errors import describe, error_response
 
 
 class App:
-    def __init__(self, service: ChatService, model_id: str) -> None:
+    def __init__(self, service: ChatService, model_id: str, alias: str | None = None) -> None:
+        """Clients may also call the model `alias`."""
         self._service = service
         self._model_id = model_id
+        self._alias = alias
         self._card = {
             "id": model_id,
             "object": "model",
@@ -72,7 +74,7 @@ class App:
         return json_response(whole_completion(self._model_id, reply))
 
     def _check_model(self, model: str | None) -> None:
-        if model not in (None, self._model_id):
+        if model not in (None, self._model_id, self._alias):
             raise RequestError(f"the model is {self._model_id!r}, not {model!r:.200}", "model", "model_not_found")
 
 

@@ -74,4 +74,6 @@ def _timings(reply: Reply) -> dict[str, float]:
         timings[f"{phase}_ms"] = 1000 * seconds
         timings[f"{phase}_per_token_ms"] = 1000 / rate if rate else 0.0
         timings[f"{phase}_per_second"] = rate
+    if reply.draft_n:
+        timings |= {"draft_n": reply.draft_n, "draft_n_accepted": reply.draft_n_accepted}
     return timings

@@ -26,7 +26,9 @@ def test_no_flags_give_the_engines_defaults():
 def test_every_field_has_a_flag():
     options = parse(
         "--device 0 --quantize fp8 --max-context 9 --kv-capacity 64 --max-concurrency 3 --max-pending-requests 0 "
-        "--prefill-chunk 128 --vram-budget 22.5GiB --memory-headroom 0 --no-cuda-graph --portable-kernels --threads 2"
+        "--prefill-chunk 128 --vram-budget 22.5GiB --memory-headroom 0 --no-cuda-graph --portable-kernels --threads 2 "
+        "--spec dflash2 --draft-tokens 5 --draft-model a/b --draft-quantize none --proposal-head full "
+        "--spec-length-policy fixed --copy-drafts"
     )
     assert [field.name for field in fields(options) if getattr(options, field.name) == field.default] == []
     assert (options.device, options.vram_budget, options.max_pending_requests) == (0, 45 << 29, 0)
