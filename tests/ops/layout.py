@@ -12,10 +12,12 @@ class Layout:
 
     def __init__(self, spans, *, width=0, unused=0, padding=0):
         self.spans = spans
+        self.starts = np.array([start for start, _ in spans])
         self.width = width
         self.sequence_count = len(spans) + unused
         self.slot_count = len(spans) + 1
         self.slots = [int(slot) for slot in np.random.default_rng(len(spans)).permutation(self.slot_count)[:-1]]
+        (self.idle_slot,) = set(range(self.slot_count)) - set(self.slots)
         self.first_rows = [int(row) for row in np.cumsum([0] + [rows for _, rows in spans])]
         self.used_rows = self.first_rows.pop()
         self.row_count = self.used_rows + unused * width + padding
@@ -29,10 +31,11 @@ class Layout:
         for slot, first, (start, rows) in zip(self.slots, self.first_rows, self.spans, strict=True):
             yield slot, start, slice(first, first + rows)
 
-    def sequences(self):
+    def sequences(self, unsettled=0):
         sequences = np.zeros(self.sequence_count, SEQUENCE)
         for index, (slot, start, rows) in enumerate(self):
-            sequences[index] = slot, rows.start, rows.stop - rows.start, start
+            sequences[index] = slot, rows.start, rows.stop - rows.start, start, 0
+        sequences["unsettled"][: len(self.spans)] = unsettled
         return sequences
 
     def rows(self):

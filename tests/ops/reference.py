@@ -27,12 +27,13 @@ def root_mean_square(x, eps):
     return np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
-def assert_normed_follows(residual, weight):
+def assert_normed_follows(residual, weight, rows=slice(None)):
     """The next layer's copy matches whatever the residual stream now holds."""
-    values = residual.values.download().astype(np.float64)
+    values = residual.values.download()[rows].astype(np.float64)
     weighted, squares = values * weight, np.sum(values * values, axis=1)
-    assert_within("normed values", residual.normed.values.download(), weighted, 1.001 * BF16_ROUNDING * abs(weighted))
-    assert_within("sums of squares", residual.normed.squares.download().sum(axis=1), squares, 1e-5 * squares)
+    normed = residual.normed
+    assert_within("normed values", normed.values.download()[rows], weighted, 1.001 * BF16_ROUNDING * abs(weighted))
+    assert_within("sums of squares", normed.squares.download()[rows].sum(axis=1), squares, 1e-5 * squares)
 
 
 def random_bits(seed, counters):

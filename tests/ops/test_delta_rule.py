@@ -1,126 +1,9 @@
 """Gated DeltaNet against the token-by-token recurrence."""
 
-import functools
-
-import numpy as np
 import pytest
 
-from ninfer.backend import ops
-from ninfer.backend.memory import BF16
-from ninfer.backend.operands import CONV_WIDTH, DeltaHeads
-from ninfer.backend.operands import DELTA_HEAD_SIZE as SIZE
-
-from .compare import BF16_ROUNDING, assert_same_bits, assert_within, poison
+from .delta_rule import Case
 from .layout import Layout
-from .reference import norm_weight, normal, root_mean_square, sigmoid, silu
-from .rig import Pool
-
-EPS = 1e-6
-TAIL = CONV_WIDTH - 1
-# FP32 sums of 128 terms, and approximate exponentials.
-RECURRENT_ROUNDING = 2.0**-18
-
-
-def recur(state, q, k, v, decay, beta):
-    """Returns each token's S q and the last S, each with the size of the terms that went into it.
-
-    The sizes add as squares, as rounding errors do, and nothing in them cancels.
-    """
-    squares = state**2
-    outs, out_squares = np.empty((2, *v.shape))
-    for t in range(len(v)):
-        key, query, fade, gain = k[t, :, :, None], q[t, :, :, None], decay[t, :, None, None], beta[t, :, None, None]
-        state = fade * state
-        terms = gain**2 * (v[t, :, :, None] ** 2 + (state @ key) ** 2 + state**2 @ key**2)
-        state += gain * (v[t, :, :, None] - state @ key) * key.mT
-        squares = fade**2 * squares + terms * key.mT**2
-        outs[t] = (state @ query)[..., 0]
-        out_squares[t] = (squares @ query**2)[..., 0]
-    return outs, np.sqrt(out_squares), state, np.sqrt(squares + squares.mean(axis=(1, 2), keepdims=True))
-
-
-class Case:
-    """A batch's inputs, and slots in which all that its sequences have not yet written is NaN."""
-
-    def __init__(self, layout, key_heads, value_heads, decay_rates=(0.01, 1.0), similar_keys=False, spare_ring_rows=0):
-        rng = np.random.default_rng(0)
-        self.layout, self.key_heads, self.value_heads = layout, key_heads, value_heads
-        channels = (2 * key_heads + value_heads) * SIZE
-        self.conv_weight = normal(rng, CONV_WIDTH, channels, deviation=0.5, dtype=np.float32)
-        self.decay_rate = np.geomspace(*decay_rates, value_heads, dtype=np.float32)
-        self.dt_bias = normal(rng, value_heads, dtype=np.float32)
-        self.norm_weight = norm_weight(rng, SIZE)
-        self.inputs, self.z = normal(rng, layout.used_rows, channels), normal(rng, layout.used_rows, value_heads * SIZE)
-        self.a, self.b = normal(rng, 2, layout.used_rows, value_heads, deviation=2)
-        if similar_keys:
-            keys = self.inputs[:, key_heads * SIZE : 2 * key_heads * SIZE]
-            keys[:] = keys[0] + normal(rng, *keys.shape, deviation=0.01)
-            self.b[:] = 5
-        self.states = poison((layout.slot_count, value_heads, SIZE, SIZE), np.float32)
-        self.rings = poison((layout.slot_count, TAIL + max(layout.width, 1) + spare_ring_rows, channels), BF16)
-        for slot, start, _ in layout:
-            if start:
-                self.states[slot] = normal(rng, value_heads, SIZE, SIZE, deviation=0.05, dtype=np.float32)
-                self.rings[slot, self.ring_rows(start, TAIL)] = normal(rng, min(start, TAIL), channels)
-
-    def ring_rows(self, end, count):
-        return np.arange(max(end - count, 0), end) % self.rings.shape[1]
-
-    def history(self, slot, start, rows):
-        """The convolution's inputs, from those in the ring to the sequence's last row."""
-        return np.concatenate([self.rings[slot, self.ring_rows(start, TAIL)], self.inputs[rows]])
-
-    def operands(self, slot, start, rows):
-        """One sequence's q, k, v, decay and beta, by token and value head."""
-        count = rows.stop - rows.start
-        inputs = np.pad(self.history(slot, start, rows).astype(np.float64), [(max(TAIL - start, 0), 0), (0, 0)])
-        heads = silu(sum(self.conv_weight[tap] * inputs[tap : tap + count] for tap in range(CONV_WIDTH)))
-        q, k, v = np.split(heads.reshape(count, -1, SIZE), [self.key_heads, 2 * self.key_heads], axis=1)
-        ratio = self.value_heads // self.key_heads
-        q, k = ((x / np.sqrt(np.sum(x * x, axis=-1, keepdims=True) + 1e-6)).repeat(ratio, axis=1) for x in (q, k))
-        decay = np.exp(-self.decay_rate * np.logaddexp(0, self.a[rows].astype(np.float64) + self.dt_bias))
-        return q / np.sqrt(SIZE), k, v, decay, sigmoid(self.b[rows].astype(np.float64))
-
-    @functools.cached_property
-    def recurrences(self):
-        return [
-            recur(np.nan_to_num(self.states[slot]).astype(np.float64), *self.operands(slot, start, rows))
-            for slot, start, rows in self.layout
-        ]
-
-    def check_sequence(self, index, out, state, ring, rounding):
-        slot, start, rows = list(self.layout)[index]
-        name = f"sequence {index} (start {start}, {rows.stop - rows.start} rows)"
-        raw, raw_size, expected_state, state_size = self.recurrences[index]
-
-        length = root_mean_square(raw, EPS)
-        gain = self.norm_weight * silu(self.z[rows].astype(np.float64).reshape(raw.shape)) / length
-        # An error moves its own element, and through the norm the whole head. Either bound comes to about eight
-        # deviations of the half-dozen roundings that a term goes through.
-        moved = 4 * rounding * (raw_size + root_mean_square(raw_size, 0) * (1 + abs(raw) / length))
-        assert_within(f"{name}: out [row, head, i]", out, raw * gain, (moved + BF16_ROUNDING * abs(raw)) * abs(gain))
-        assert_within(f"{name}: state [head, value, key]", state, expected_state, 8 * rounding * state_size)
-
-        kept = self.ring_rows(start + rows.stop - rows.start, TAIL + self.layout.width)
-        assert_same_bits(f"{name}: ring, oldest first", ring[kept], self.history(slot, start, rows)[-len(kept) :])
-
-    def check(self, rig, slot_bytes=None):
-        layout = self.layout
-        projected = rig.input(layout.padded(np.concatenate([self.inputs, self.z, self.a, self.b], axis=1)))
-        weights = map(rig.input, (self.conv_weight, self.decay_rate, self.dt_bias, self.norm_weight))
-        heads = DeltaHeads(self.key_heads, self.value_heads, *weights, EPS)
-        slots = Pool(rig, [self.states, self.rings], slot_bytes)
-        batch, out = rig.batch(layout), rig.output((layout.row_count, self.value_heads, SIZE), BF16)
-        # The GPU's prefill works in chunks on the tensor cores, which take BF16.
-        rounding = BF16_ROUNDING if rig.device.is_gpu and not layout.width else RECURRENT_ROUNDING
-        (idle,) = set(range(layout.slot_count)) - set(layout.slots)
-        for _ in rig.runs(lambda program: ops.delta_rule(program, batch, projected, heads, *slots.parts, out)):
-            outs, (states, rings) = out.download(), slots.download()
-            for index, (slot, _, rows) in enumerate(layout):
-                self.check_sequence(index, outs[rows], states[slot], rings[slot], rounding)
-            assert_same_bits("the idle slot's state", states[idle], self.states[idle])
-            assert_same_bits("the idle slot's ring", rings[idle], self.rings[idle])
-
 
 SEVERAL = Layout([(0, 33), (1, 1), (50, 70), (2, 2), (0, 1), (7, 64)], unused=2, padding=21)
 CASES = {
@@ -133,6 +16,8 @@ CASES = {
     "similar-keys": (Layout([(0, 130)]), 1, 2, (1e-4, 0.05), True),
     "prefill-27b": (Layout([(9, 35)]), 16, 48),
     "decode-27b": (Layout.decode([9, 0]), 16, 48),
+    "decode-27b-width-8": (Layout.decode([9], width=8), 16, 48),
+    "decode-width-16": (Layout.decode([0, 2, 30], width=16, unused=1), 1, 2),
     "decode-many": (Layout.decode(range(40), unused=24), 1, 2),
     "decode-strong-decay": (Layout.decode([5], width=4), 1, 3, (4, 60)),
     "decode-long-ring": (Layout.decode([0, 6, 262_143]), 1, 2, (0.1, 1), False, 7),
@@ -154,6 +39,6 @@ def test_delta_rule_matches_the_recurrence(rig, case):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("width", [0, 1], ids=["prefill", "decode"])
+@pytest.mark.parametrize("width", [0, 1, 2], ids=["prefill", "decode", "drafts"])
 def test_slots_past_4_gib(rig, width):
-    Case(Layout([(start, 1) for start in range(5)], width=width), 1, 2).check(rig, slot_bytes=1 << 30)
+    Case(Layout([(start, max(width, 1)) for start in range(5)], width=width), 1, 2).check(rig, slot_bytes=1 << 30)

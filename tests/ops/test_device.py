@@ -5,6 +5,7 @@ import pytest
 
 from ninfer.backend import ops
 from ninfer.backend.device import Device, Event
+from ninfer.backend.library import ffi, pointer
 from ninfer.backend.memory import BF16, Arena
 from ninfer.backend.operands import SIGNAL, Format, Slab
 from ninfer.backend.program import Program
@@ -98,6 +99,10 @@ def matrix(outputs=32, inputs=32, format=Format.BF16):
 
 
 BATCH = {"sequence_count": 2, "row_count": 8, "width": 4}
+PREFILL = BATCH | {"width": 0}
+SINGLE_ROWS = {"sequence_count": 2, "row_count": 2, "width": 1}
+DRAWS = {"batch": BATCH, "columns": 32, "token_count": 32, "logits_stride": 32}
+SOMEWHERE = pointer(256)  # never read, since the programs do not run
 ACCEPTED = {
     "NinferPack": {"source": {"rows": 16, "inputs": 32}, "target": matrix()},
     "NinferQuantize": {"target": {"format": Format.FP8, "rows": 1, "inputs": 16}},
@@ -108,9 +113,18 @@ ACCEPTED = {
         "key_heads": 2,
         "value_heads": 4,
         "conv_ring_rows": 7,
+        "updates": SOMEWHERE,
         "projected_stride": 1544,
     },
-    "NinferSample": {"batch": BATCH, "token_count": 8, "logits_stride": 8},
+    "NinferBeginStep": {"batch": BATCH, "members": SOMEWHERE},
+    "NinferNorm": {"rows": 1, "width": 32, "out_stride": 32},
+    "NinferKeepRow": {"batch": BATCH, "width": 16, "stride": 16},
+    "NinferBlockConv": {"batch": BATCH, "width": 32},
+    "NinferSample": {"draws": DRAWS},
+    "NinferDraft": {"draws": DRAWS, "first_draft": 11},
+    "NinferSelectDrafts": {"draws": DRAWS, "predecessors": matrix(), "successors": matrix()},
+    "NinferFindCopy": {"batch": BATCH},
+    "NinferCopyDraft": {"batch": BATCH, "least_length": 1, "least_agreed_length": 1},
     "NinferWait": {"timeout_microseconds": 1},
 }
 REFUSED = [
@@ -124,16 +138,43 @@ REFUSED = [
     ("NinferMatmul", {"weights": [matrix(), matrix(inputs=16)], "weight_count": 2}, "same width"),
     ("NinferMatmul", {"weight_count": 5}, "1 to 4"),
     ("NinferMatmul", {"weight_count": 2, "epilogue": 2}, "one matrix"),
+    ("NinferMatmul", {"weight_count": 2, "epilogue": 4}, "one matrix"),
+    ("NinferMatmul", {"epilogue": 5}, "unknown epilogue"),
     ("NinferMatmul", {"out_stride": 24}, "stride"),
     ("NinferMatmul", {"out_stride": 36}, "stride"),
     ("NinferAttention", {"head_size": 96}, "head size"),
     ("NinferAttention", {"kv_heads": 3}, "multiple of the key-value heads"),
     ("NinferAttention", {"rotary_pairs": 33}, "rotary"),
     ("NinferAttention", {"gated": 1}, "stride"),
+    ("NinferAttention", {"batch": PREFILL, "bidirectional": 1}, "only decoding"),
+    ("NinferAttention", {"ring_pages": 1}, "hold its window"),
+    ("NinferAttention", {"ring_pages": 1, "window": 33}, "hold its window"),
+    ("NinferAttention", {"batch": PREFILL, "ring_pages": 1, "window": 32}, "only append"),
+    ("NinferDeltaRule", {"updates": ffi.NULL}, "room for its updates"),
     ("NinferDeltaRule", {"key_heads": 3}, "multiple of the key heads"),
     ("NinferDeltaRule", {"conv_ring_rows": 6}, "ring is too short"),
-    ("NinferSample", {"token_count": 9}, "cover every token"),
-    ("NinferSample", {"batch": BATCH | {"row_count": 7}}, "rows for each sequence"),
+    ("NinferBeginStep", {"batch": PREFILL}, "decoding batch"),
+    ("NinferBeginStep", {"batch": {"sequence_count": 1, "row_count": 17, "width": 17}}, "at most 16 rows"),
+    ("NinferNorm", {"width": 24}, "multiple of 16"),
+    ("NinferNorm", {"out_stride": 24}, "stride"),
+    ("NinferKeepRow", {"width": 12}, "multiples of 8"),
+    ("NinferKeepRow", {"stride": 8}, "multiples of 8"),
+    ("NinferBlockConv", {"width": 24}, "multiple of 16"),
+    ("NinferBlockConv", {"batch": PREFILL}, "decoding batch"),
+    ("NinferSample", {"draws": DRAWS | {"logits_stride": 31}}, "cover every token"),
+    ("NinferSample", {"draws": DRAWS | {"token_count": 31}}, "more columns"),
+    ("NinferSample", {"draws": DRAWS | {"batch": BATCH | {"row_count": 7}}}, "rows for each sequence"),
+    ("NinferDraft", {"first_draft": 12}, "at most 15 drafts"),
+    ("NinferDraft", {"first_draft": -1}, "at most 15 drafts"),
+    ("NinferDraft", {"skipped_rows": 4}, "a row for each draft"),
+    ("NinferSelectDrafts", {"draws": DRAWS | {"batch": SINGLE_ROWS}}, "a row for each draft"),
+    ("NinferSelectDrafts", {"draws": DRAWS | {"columns": 15}}, "each candidate"),
+    ("NinferSelectDrafts", {"predecessors": matrix(format=Format.FP8)}, "one format and rank"),
+    ("NinferSelectDrafts", {"predecessors": matrix(inputs=16)}, "one format and rank"),
+    ("NinferSelectDrafts", {"successors": matrix(outputs=31)}, "every token"),
+    ("NinferFindCopy", {"batch": BATCH | {"sequence_count": 0}}, "cannot be empty"),
+    ("NinferCopyDraft", {"batch": SINGLE_ROWS}, "a row for each draft"),
+    ("NinferCopyDraft", {"least_agreed_length": 0}, "at least one token"),
     ("NinferWait", {"timeout_microseconds": 0}, "timeout"),
 ]
 

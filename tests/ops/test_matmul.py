@@ -56,20 +56,21 @@ def through_swiglu(y, allowed):
     return out, 1.1 * gate_error * (abs(up) + up_error) + abs(silu(gate)) * up_error + 1e-5 * abs(out) + 1e-20
 
 
-def check_residual(rig, x, matrix, y, allowed):
+def check_residual(rig, x, matrix, y, allowed, *, replace):
     rng = np.random.default_rng(3)
     before, weight = normal(rng, *y.shape, dtype=np.float32), norm_weight(rng, y.shape[1])
-    residual, next_norm = rig.residual(before), rig.input(weight)
+    residual, next_norm = rig.residual(poison(y.shape, np.float32) if replace else before), rig.input(weight)
+    op, before = (ops.set_linear, 0) if replace else (ops.add_linear, before)
     allowed = allowed + 2 * FP32_ROUNDING * (abs(before) + abs(y))
-    for _ in rig.runs(lambda program: ops.add_linear(program, x, matrix, residual, next_norm)):
+    for _ in rig.runs(lambda program: op(program, x, matrix, residual, next_norm)):
         assert_within("residual [row, column]", residual.values.download(), before + y, allowed)
         assert_normed_follows(residual, weight)
 
 
 def check_epilogue(rig, epilogue, x, matrices, y, allowed, normed=True):
     x = rig.input(x)
-    if epilogue == "residual":
-        check_residual(rig, x, *matrices, y, allowed)
+    if epilogue in ("residual", "set-residual"):
+        check_residual(rig, x, *matrices, y, allowed, replace=epilogue == "set-residual")
         return
     if normed:
         x, y, allowed = through_norm(rig, x, y, allowed)
@@ -98,6 +99,11 @@ def check(rig, epilogue, x, parts, normed=True):
 )
 def test_rows_at_tile_edges(rig, rng, format, rows, epilogue):
     check(rig, epilogue, normal(rng, rows, 576), [random_weights(format, 208, 576)])
+
+
+@pytest.mark.parametrize(("format", "rows"), cases(*zip(itertools.cycle(Format), [1, 4, 8, 17, 64, 65, 130, 400, 700])))
+def test_setting_the_residual_ignores_what_it_held(rig, rng, format, rows):
+    check(rig, "set-residual", normal(rng, rows, 1040), [random_weights(format, 208, 1040)])
 
 
 @pytest.mark.parametrize(("format", "epilogue", "rows"), cases(*itertools.product(Format, EPILOGUES, [6, 270])))
@@ -183,6 +189,7 @@ def test_each_matmul_of_a_chain_sees_the_last_ones_result(rig, rng, rows):
         (Format.NVFP4, 248320, 5120, "fp32", 2),
         (Format.FP8, 16480, 5120, "bf16", 32),
         (Format.FP8, 5120, 6144, "residual", 390),
+        (Format.NVFP4, 5120, 25600, "set-residual", 8),
         (Format.BF16, 14336, 5120, "bf16", 4),
     ),
 )

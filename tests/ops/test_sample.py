@@ -1,85 +1,44 @@
-"""The sampler: what it draws, and what it does to the lanes."""
+"""The sampler without drafts: what it draws, and what it does to the lanes."""
 
 import numpy as np
 import pytest
 
 from ninfer.backend import ops
-from ninfer.backend.operands import LANE, OUTPUT_RING, Lanes
+from ninfer.backend.operands import OUTPUT_RING
 
-from .compare import assert_same_bits, poison
+from .lanes import FILTERS, Slots, fits, padded_logits, probabilities, vocabularies
 from .layout import Layout
-from .reference import normal, random_bits
-
-HISTORY = 200
-vocabularies = pytest.mark.parametrize("tokens", [1000, pytest.param(248_077, marks=pytest.mark.large)])
+from .reference import normal
 
 
 class Case:
     """One sequence for each row of logits. Options are one value for all of them, or one each."""
 
-    def __init__(self, logits, layout=None, counts=0, ahead=0, **options):
+    def __init__(self, logits, layout=None, ahead=0, **options):
         self.layout = layout or Layout.decode([60 + index % 9 for index in range(len(logits))], unused=1)
-        self.slots, self.tokens = self.layout.slots, logits.shape[1]
-        # The head's padding would win if it were read.
-        self.logits = np.full((self.layout.sequence_count, self.tokens // 8 * 8 + 16), 1e30, np.float32)
-        self.logits[: len(logits), : self.tokens] = logits
-        self.logits[len(logits) :] = np.nan
-        self.counts = np.zeros((self.layout.slot_count, self.tokens), np.int32)
-        self.counts[self.slots] = counts
-        self.lanes = np.zeros(self.layout.slot_count, LANE)
-        starts, self.rows = np.array(self.layout.spans).T
-        defaults = {"temperature": 1, "top_p": 1, "seed": np.arange(len(logits))}
-        for name, value in (defaults | options | {"processed": starts, "known": starts + self.rows + ahead}).items():
-            self.lanes[name][self.slots] = value
+        self.logits, self.tokens = logits.astype(np.float32), logits.shape[1]
+        self.slots = Slots(self.layout, self.tokens, **options)
+        self.slots.lanes["known"][self.layout.slots] += ahead
 
     def on_device(self, rig):
-        lanes = Lanes(
-            rig.variable(self.lanes),
-            rig.output((self.layout.slot_count, HISTORY), np.int32),
-            rig.variable(self.counts),
-            rig.output((self.layout.slot_count, OUTPUT_RING), np.int32, mapped=True),
-        )
-        batch, logits = rig.batch(self.layout), rig.variable(self.logits)
+        lanes, batch = self.slots.on_device(rig), rig.batch(self.layout)
+        logits = rig.input(padded_logits(self.layout, self.logits))
         return lanes, lambda program: ops.sample(program, batch, logits, lanes)
 
     def draws(self, rig):
         """Yields each sequence's token, or -1 for none, having checked the bookkeeping."""
         lanes, record = self.on_device(rig)
-        expected = self.lanes.copy()
-        expected["processed"][self.slots] += self.rows
-        (slots,) = np.nonzero((expected["processed"] == expected["known"]) & (expected["known"] > 0))
-        positions = self.lanes["known"][slots]
-        expected["known"][slots] += 1
         for _ in rig.runs(record):
-            assert lanes.lanes.download().tolist() == expected.tolist()
-            drawn = lanes.histories.download()[slots, positions]
-            assert ((drawn >= 0) & (drawn < self.tokens)).all(), f"drew {drawn}"
-            histories, outputs = poison(lanes.histories.shape, np.int32), poison(lanes.outputs.shape, np.int32)
-            counts = self.counts.copy()
-            histories[slots, positions] = outputs[slots, positions % OUTPUT_RING] = drawn
-            counts[slots, drawn] += 1
-            assert_same_bits("histories", lanes.histories.download(), histories)
-            assert_same_bits("outputs", lanes.outputs.host_array(), outputs)
-            assert_same_bits("counts", lanes.counts.download(), counts)
-            yield histories[self.slots, self.lanes["known"][self.slots]].tolist()
-
-    def scores(self, index):
-        """The sequence's logits over its temperature, with -inf for the tokens that its filters drop."""
-        lane, counts = self.lanes[self.slots[index]], self.counts[self.slots[index]]
-        scores = self.logits[index, : self.tokens].astype(np.float64)
-        scores -= (counts > 0) * lane["presence_penalty"] + counts * lane["frequency_penalty"]
-        scores = (scores - scores.max()) / lane["temperature"]
-        ranked = np.sort(scores)[::-1][: lane["top_k"] or None]
-        ranked = np.sort(scores[scores >= ranked[-1]])[::-1]
-        mass = np.cumsum(np.exp(ranked))
-        cut = ranked[np.searchsorted(mass, lane["top_p"] * mass[-1])] if lane["top_p"] < 1 else ranked[-1]
-        return np.where((scores >= cut) & (np.exp(scores) >= lane["min_p"]), scores, -np.inf)
-
-    def predicted(self, index):
-        lane = self.lanes[self.slots[index]]
-        bits = random_bits(lane["seed"], (int(lane["known"]) << 32) + np.arange(self.tokens))
-        gumbel = -np.log(-np.log1p(-((bits >> 1) + 1.0) / 2**63))
-        return int(np.argmax(self.scores(index) + gumbel))
+            expected, outputs, drawn = self.slots.copy(), lanes.outputs.download(), []
+            for slot, start, rows in self.layout:
+                lane = expected.lanes[slot]
+                lane["processed"] = start + rows.stop - rows.start
+                drawn.append(int(outputs[slot, lane["known"] % OUTPUT_RING]))
+                if lane["processed"] == lane["known"] < lane["limit"]:
+                    assert 0 <= drawn[-1] < self.tokens, f"drew {drawn}"
+                    expected.publish(slot, drawn[-1:], verified=0)
+            expected.check(lanes)
+            yield drawn
 
 
 def spread_out(tokens, count):
@@ -126,26 +85,16 @@ def test_each_filter_keeps_exactly_its_tokens(rig, weights, options, kept):
 @vocabularies
 @pytest.mark.parametrize("deviation", [0.3, 4], ids=["flat", "peaked"])
 def test_draws_follow_seed_position_and_options(rig, rng, tokens, deviation):
-    options = [
-        (1.0, 0, 1.0, 0.0, 0.0, 0.0),
-        (0.6, 20, 0.95, 0.0, 0.0, 0.0),
-        (0.7, 20, 0.8, 0.0, 1.5, 0.0),
-        (1.3, 0, 0.3, 0.0, 0.0, 0.4),
-        (2.0, 700, 1.0, 0.0, -0.5, -0.2),
-        (1.0, 0, 1.0, 0.4, 0.0, 0.0),
-        (1.0, tokens + 5, 0.9, 0.01, 0.3, 0.3),
-        (1e-4, 0, 1.0, 0.0, 0.0, 0.0),
-        (1.0, tokens // 3, 0.5, 0.0, 0.0, 0.0),
-    ]
-    names = ["temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty"]
+    count = len(FILTERS["temperature"])
     case = Case(
-        normal(rng, len(options), tokens, deviation=deviation, dtype=np.float32),
-        counts=rng.integers(0, 3, (len(options), tokens)),
-        seed=rng.integers(0, 2**64, len(options), np.uint64),
-        **dict(zip(names, zip(*options, strict=True), strict=True)),
+        normal(rng, count, tokens, deviation=deviation, dtype=np.float32),
+        counts=rng.integers(0, 3, (count, tokens)),
+        seed=rng.integers(0, 2**64, count, np.uint64),
+        **FILTERS | {"top_k": [0, 20, 20, 0, 700, 0, tokens + 5, 0, tokens // 3, 0]},
     )
+    expected = [case.slots.draw(slot, row) for slot, row in zip(case.layout.slots, case.logits, strict=True)]
     for drawn in case.draws(rig):
-        assert drawn == [case.predicted(index) for index in range(len(options))]
+        assert drawn == expected
 
 
 @pytest.mark.large
@@ -166,11 +115,9 @@ def test_draws_have_the_softmax_distribution(rig, rng, options):
     program = rig.program(record, capture=True)
     for _ in range(steps):
         program.run()
-    seen, weights = lanes.counts.download().sum(axis=0), np.exp(case.scores(0))
-    expected, kept = 64 * steps * weights / weights.sum(), weights > 0
-    assert seen[kept].sum() == 64 * steps
-    chi_square, freedom = np.sum((seen - expected)[kept] ** 2 / expected[kept]), kept.sum() - 1
-    assert chi_square < freedom + 4 * np.sqrt(2 * freedom)
+    seen = lanes.counts.download().sum(axis=0)
+    assert seen.sum() == 64 * steps
+    assert fits(seen, probabilities(case.slots.scores(case.layout.slots[0], case.logits[0])))
 
 
 def test_penalties_apply_to_greedy_too(rig):
@@ -185,6 +132,11 @@ def test_a_sequence_in_mid_prefill_advances_without_drawing(rig):
     layout = Layout([(0, 30), (10, 5), (64, 64), (3, 1)], unused=2, padding=4)
     for drawn in Case(np.eye(4, 1000), layout, ahead=[1, 0, 50, 0], temperature=0).draws(rig):
         assert drawn == [-1, 1, -1, 3]
+
+
+def test_a_prefill_that_ends_at_the_limit_draws_nothing(rig):
+    for drawn in Case(np.eye(2, 1000), Layout([(0, 30), (10, 5)]), limit=[30, 16], temperature=0).draws(rig):
+        assert drawn == [-1, 1]
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 20, "top_p": 0.9, "min_p": 0.1}], ids=str)
