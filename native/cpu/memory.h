@@ -10,7 +10,7 @@ struct MemorySize {
   int64_t free_bytes;
 };
 
-// Within the limits of the process's control groups.
+// The whole machine's. The binding applies the limits of control groups.
 MemorySize memory_size();
 
 // Zeroed. A page costs nothing until it is touched.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from .control_groups import ControlGroups
 from .library import check, constants, ffi, library, text_of
 
 
@@ -45,7 +46,8 @@ class Device:
         path = ffi.new("char[]", os.fsencode(self.cublaslt)) if self.cublaslt else ffi.NULL
         options = {
             "ordinal": which if self.is_gpu else constants.NINFER_CPU,
-            "processors": processors or (0 if self.is_gpu else len(os.sched_getaffinity(0))),
+            "processors": processors
+            or (0 if self.is_gpu else ControlGroups().limit_cores(len(os.sched_getaffinity(0)))),
             "portable": portable,
             "cublaslt_path": path,
         }
@@ -60,8 +62,10 @@ class Device:
         self.total_bytes: int = info.total_bytes
 
     def _info(self) -> Any:
-        info = ffi.new("NinferDeviceInfo*")
+        info: Any = ffi.new("NinferDeviceInfo*")
         check(library().ninfer_device_info(self.handle, info))
+        if not self.is_gpu:
+            info.total_bytes, info.free_bytes = ControlGroups().limit_memory(info.total_bytes, info.free_bytes)
         return info
 
     def free_bytes(self) -> int:
