@@ -81,9 +81,10 @@ class Ring {
   __device__ void wait_until_filled() const { filled().wait(lap_); }
   __device__ void wait_until_emptied() const { barriers_[stage_].emptied.wait(lap_ ^ 1); }
 
-  __device__ void mark_emptied() const {
+  // One lane could speak for its warp, but against ordinary copies compute-sanitizer would report that as a race.
+  __device__ void mark_emptied(bool bulk_copies) const {
     __syncwarp();
-    if (lane_index() == 0) barriers_[stage_].emptied.arrive();
+    if (!bulk_copies || lane_index() == 0) barriers_[stage_].emptied.arrive();
   }
 
   __device__ void advance(int stages = 1) {
@@ -246,7 +247,7 @@ class Slice {
       multiply_tile(sums, weights, ring_.x_tile(tile));
     }
     if constexpr (kWarpgroups) warpgroup::finish_batch(sums);
-    ring_.mark_emptied();
+    ring_.mark_emptied(launch_.bulk_copies);
   }
 
   __device__ __forceinline__ static void multiply_tile(float (&sums)[kGroups][4], const uint32_t (&weights)[4][4],
@@ -289,7 +290,7 @@ __global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_consta
   auto& control = *reinterpret_cast<Control*>(memory + launch.ring_bytes);
   if (threadIdx.x < kMostStages) {
     control.stages[threadIdx.x].filled.init(launch.bulk_copies ? 2 : 2 * kWarp);
-    control.stages[threadIdx.x].emptied.init(kPanelTiles);
+    control.stages[threadIdx.x].emptied.init(launch.bulk_copies ? kPanelTiles : kTeamThreads);
     if (threadIdx.x == 0) control.norm_ready.init(kWarp);
     fence_async_proxy();
   }
