@@ -184,7 +184,7 @@ class AttentionHeads:
 
     @property
     def page_bytes(self) -> int:
-        return self.kv_heads * 2 * PAGE_TOKENS * self.head_size * BF16.itemsize
+        return self.kv_heads * 2 * PAGE_TOKENS * self.head_size * int(BF16.itemsize)
 
 
 @dataclass(frozen=True)
