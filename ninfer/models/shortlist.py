@@ -10,7 +10,8 @@ _MOST_SPECIAL_TOKENS = 512
 class Shortlist:
     """The special tokens that end the vocabulary, the lowest ids, and a ring of places for the prompts' own tokens.
 
-    BPE numbers tokens in the order of their merges, so the lowest ids are about the most frequent in English and code.
+    `tokens` has the id of each column. BPE numbers tokens in the order of their merges, so the lowest ids are about
+    the most frequent in English and code.
     """
 
     SMALLEST_VOCABULARY = 256
@@ -18,11 +19,12 @@ class Shortlist:
     def __init__(self, token_count: int) -> None:
         columns = min(_MOST_COLUMNS, token_count * 3 // 4 // 64 * 64)
         special = min(_MOST_SPECIAL_TOKENS, columns // 32)
-        self.tokens = np.r_[token_count - special : token_count, : columns - special].astype(np.int32)  # by column
         self._ring_start = columns - columns // 8
+        self._guests = range(self._ring_start - special, token_count - special)  # the tokens with no lasting place
+        first_guests = self._guests[: columns // 8][::-1]  # so that the rarest make way first
+        self.tokens = np.r_[: self._guests.start, self._guests.stop : token_count, first_guests].astype(np.int32)
         self._ring = self.tokens[self._ring_start :]
         self._oldest = 0
-        self._guests = range(int(self._ring[0]), token_count - special)  # the tokens that have no lasting place
         self._held = np.zeros(token_count, np.bool_)
         self._held[self.tokens] = True
 

@@ -27,7 +27,17 @@ SCORCHING = 1e12
 
 @contextmanager
 def driving(
-    backend, model, drafter=None, *, width, lanes=1, context=1024, quantize=None, shortlist=False, token_count=None, copies=False
+    backend,
+    model,
+    drafter=None,
+    *,
+    width,
+    lanes=1,
+    context=1024,
+    quantize=None,
+    shortlist=False,
+    token_count=None,
+    copies=False,
 ):
     """`drafter` is "mtp", a folder or a Source."""
     source = open_source(str(model))
@@ -42,7 +52,11 @@ def driving(
             drafter = drafter if isinstance(drafter, Source) else open_source(str(drafter))
             drafter = dflash.build(drafter, loader, target, quantize)
         if drafter:
-            head = ProposalHead.shortlist(target, loader, token_count, quantize) if shortlist else ProposalHead.full(target)
+            head = (
+                ProposalHead.shortlist(target, loader, token_count, quantize)
+                if shortlist
+                else ProposalHead.full(target)
+            )
         limits = Limits(lanes, context, lanes * pages_for(context + width - 1), context, context)
         workspace = Workspace(device, target, limits, token_count, Speculation(drafter, head, width, copies))
         workspace.commit()

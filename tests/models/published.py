@@ -20,6 +20,12 @@ def transformers_model(config, dtype, device):
         return AutoModelForCausalLM.from_config(settings, dtype=dtype).eval()
 
 
+def loaded_model(config, values, dtype, device="cpu"):
+    model = transformers_model(config, dtype, device)
+    model.load_state_dict(values)
+    return model
+
+
 # ---- Encodings: each turns a weight into its module's tensors and the FP32 values that those mean ----
 
 
@@ -92,7 +98,7 @@ LAYOUTS = {
 }
 
 
-def _random_parameter(name, shape, zero_centred, generator):
+def random_parameter(name, shape, zero_centred, generator):
     noise = torch.randn(shape, generator=generator, device=generator.device)
     if "norm" in name:
         return 0.3 * noise + (0 if zero_centred and "linear_attn" not in name else 1)
@@ -119,7 +125,7 @@ def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, mult
         if name == "lm_head.weight" and config.get("tie_word_embeddings"):
             values[name] = values["model.embed_tokens.weight"]
             continue
-        weight = _random_parameter(name, parameter.shape, config["model_type"] == "qwen3_5_text", generator)
+        weight = random_parameter(name, parameter.shape, config["model_type"] == "qwen3_5_text", generator)
         if outliers:
             _add_outliers(name, weight)
         weight = weight.bfloat16().float()

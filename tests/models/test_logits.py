@@ -1,6 +1,7 @@
 """Logits agree: their error against transformers in FP32 is at most twice that of transformers' own BF16 run."""
 
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from ninfer.weights import loader
 from ninfer.weights.source import open_source
 
 from .forced import forced_logits
-from .published import LAYOUTS, publish, transformers_model
+from .published import LAYOUTS, loaded_model, publish
 
 SMALL = {
     "vocab_size": 509,
@@ -76,6 +77,10 @@ def oracle_logits(model, texts, places):
 
 def assert_agree(ours, texts, make_oracle):
     exact, bf16 = (oracle_logits(make_oracle(dtype), texts, ours) for dtype in (torch.float32, torch.bfloat16))
+    assert_rows_agree(ours, exact, bf16)
+
+
+def assert_rows_agree(ours, exact, bf16):
     our_errors, their_errors = (
         np.linalg.norm(logits - exact, axis=1) / np.linalg.norm(exact, axis=1)
         for logits in (np.stack(list(ours.values())), bf16)
@@ -94,12 +99,7 @@ def check(folder, backend, config, layout="bf16", *, lanes=THREE_LANES, oracle="
     texts = [random.integers(config["vocab_size"], size=length + DECODED).tolist() for length in lanes["prompts"]]
     quantize = layout.partition("quantize-")[2] or None
     options = {"device": backend, "quantize": quantize, "portable_kernels": portable}
-
-    def make_oracle(dtype):
-        model = transformers_model(config, dtype, oracle)
-        model.load_state_dict(values)
-        return model
-
+    make_oracle = partial(loaded_model, config, values, device=oracle)
     assert_agree(forced_logits(folder, texts, chunks=lanes["chunks"], decoded=DECODED, **options), texts, make_oracle)
 
 

@@ -9,10 +9,15 @@ import numpy as np
 import pytest
 
 from ninfer.backend.operands import Format
+from ninfer.errors import ModelError
+from ninfer.models import dflash, mtp
+from ninfer.models.config import Config
 from ninfer.weights.checkpoint import StoredCheckpoint
 from ninfer.weights.random_model import RandomCheckpoint
+from ninfer.weights.source import Source, open_source, random_drafter
 
-from .building import build
+from .building import build, building
+from .published_drafters import dflash_shapes
 
 DTYPES = {"BF16": ml_dtypes.bfloat16, "F32": np.float32, "U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 
@@ -20,12 +25,14 @@ DTYPES = {"BF16": ml_dtypes.bfloat16, "F32": np.float32, "U8": np.uint8, "F8_E4M
 class Listing(dict):
     """Tensors that take no memory, and that remember being read."""
 
-    def __init__(self, path):
+    def __init__(self, entries):
+        super().__init__({name: np.broadcast_to(np.ones((), DTYPES[dtype]), shape) for name, dtype, shape in entries})
         self.read = set()
-        with path.open() as file:
-            for row in csv.DictReader(file, delimiter="\t"):
-                shape = [int(size) for size in row["shape"].split("x")]
-                self[row["name"]] = np.broadcast_to(np.ones((), DTYPES[row["dtype"]]), shape)
+
+    @classmethod
+    def of(cls, path):
+        rows = csv.DictReader(path.read_text().splitlines(), delimiter="\t")
+        return cls((row["name"], row["dtype"], [int(size) for size in row["shape"].split("x")]) for row in rows)
 
     def __getitem__(self, name):
         self.read.add(name)
@@ -42,13 +49,59 @@ def matrices(model):
 
 
 def test_the_27b_uses_every_tensor_of_its_text_model(test_data):
-    tensors = Listing(test_data / "data/models/Qwen3.8-27B/tensors.tsv")
+    tensors = Listing.of(test_data / "data/models/Qwen3.8-27B/tensors.tsv")
     build(config_of(test_data, "Qwen3.8-27B"), StoredCheckpoint(tensors))
     assert tensors.read == {name for name in tensors if not name.startswith(("model.visual.", "mtp."))}
 
 
+def test_the_27bs_mtp_uses_its_other_tensors(test_data):
+    tensors, config = Listing.of(test_data / "data/models/Qwen3.8-27B/tensors.tsv"), config_of(test_data, "Qwen3.8-27B")
+    with building(config, StoredCheckpoint(tensors)) as (target, loader):
+        tensors.read.clear()
+        mtp.build(Config.of_text_model(config), loader, target, None)
+    assert tensors.read == {name for name in tensors if name.startswith("mtp.")}
+    assert len(tensors.read) == 15
+
+
+def outline(drafter):
+    """What a drafter's speed depends on."""
+    sizes = [(matrix.outputs, matrix.inputs) for layer in drafter.layers for matrix in (*layer.project, layer.out)]
+    masks = [(layer.heads.window, layer.heads.bidirectional) for layer in drafter.layers[::2]]
+    return sizes, masks, drafter.taps, drafter.usual_drafts, drafter.additions and drafter.additions.project.outputs
+
+
+@pytest.mark.parametrize(
+    ("published", "shape", "count"),
+    [
+        ("z-lab-Qwen3.8-27B-DFlash2", "qwen3.8-27b", 81),
+        ("SpecForge-Qwen3.6-27B-DFlash", "qwen3.6-27b", 58),
+        ("z-lab-Qwen3.5-4B-DFlash", "qwen3.5-4b", 69),
+    ],
+)
+def test_published_drafters_load_and_are_what_random_ones_imitate(test_data, published, shape, count):
+    config, model = config_of(test_data, published), open_source(f"random:{shape}")
+    tensors = Listing((name, "BF16", size) for name, size in dflash_shapes(config).items())
+    source = Source(published, config, None, lambda: StoredCheckpoint(tensors))
+    with building(model.config, model.open_checkpoint()) as (target, loader):
+        real = dflash.build(source, loader, target, None)
+        imitation = dflash.build(random_drafter(model, dflash.kind_of(source)), loader, target, None)
+    assert tensors.read == set(tensors) and len(tensors) == count
+    assert outline(imitation) == outline(real)
+
+
+def test_the_35bs_drafter_loads_for_a_model_of_its_sizes_only(test_data):
+    config, checkpoint = config_of(test_data, "incoai-Qwen3.6-35B-A3B-DFlash2"), RandomCheckpoint.named("qwen3.5-2b")
+    tensors = Listing((name, "BF16", size) for name, size in dflash_shapes(config).items())
+    source, text = Source("35B", config, None, lambda: StoredCheckpoint(tensors)), checkpoint.config()["text_config"]
+    with building(text, checkpoint) as (target, loader), pytest.raises(ModelError, match="num_target_layers is 40"):
+        dflash.build(source, loader, target, None)
+    with building(text | {"num_hidden_layers": 40}, checkpoint) as (target, loader):
+        dflash.build(source, loader, target, None)
+    assert tensors.read == set(tensors)
+
+
 def test_unsloths_build_loads_and_is_what_mixed_imitates(test_data):
-    tensors = Listing(test_data / "data/models/unsloth-Qwen3.8-27B-NVFP4/tensors-excerpt.tsv")
+    tensors = Listing.of(test_data / "data/models/unsloth-Qwen3.8-27B-NVFP4/tensors-excerpt.tsv")
     # The excerpt has layers 0 and 11, which become a model of two layers, and lacks the final norm.
     for name in [name for name in tensors if ".layers.11." in name]:
         tensors[name.replace(".11.", ".1.")] = tensors.pop(name)
