@@ -12,7 +12,7 @@ from ..engine.benchmark import SAMPLING, Benchmark, Decode, Prefill, Rounds, Tim
 from ..engine.core import Core
 from ..engine.options import EngineOptions, LengthPolicy
 from ..engine.plan import size_text
-from ..weights.source import Source, open_source
+from ..weights.source import open_source
 from .options import add_engine_options, engine_options, positive, run_command
 
 log = logging.getLogger("ninfer")
@@ -99,58 +99,48 @@ def _run(args: argparse.Namespace) -> None:
     decodes = [(lanes, depth) for depth in args.depths[:1] for lanes in args.lanes]
     decodes += [(1, depth) for depth in args.depths[1 if args.lanes else 0 :]]
     source, options = open_source(args.model), engine_options(args)
-    policies: list[LengthPolicy] = [args.spec_length_policy] if args.spec_length_policy else ["adaptive", "fixed"]
-    variants = [replace(options, spec_length_policy=policy) for policy in policies if options.spec != "none"]
-    # A loaded drafter takes in every step, even one without drafts, so only a load without it gives a true plain step.
-    variants.append(replace(options, spec="none", draft_tokens=None, draft_model=None, copy_drafts=None))
-
+    variants = _variants(options, args.spec_length_policy)
     drafts: list[str] = []
     timings: dict[str, list[Timed]] = {}
     for variant in variants:
         with Core(source, _sized(variant, args, decodes)) as core:
-            benchmark = Benchmark(core, args.runs)
-            before = benchmark.other_memory()
             log.info("Measuring...")
-            prefill = [benchmark.prefill(tokens) for tokens in args.prefill if variant is variants[0]]
+            benchmark = Benchmark(core, args.runs)
+            if variant is variants[0]:
+                plan, read_ceiling, before = core.plan, benchmark.read_ceiling, benchmark.other_memory()
+                prefill = [benchmark.prefill(tokens) for tokens in args.prefill]
             if variant.spec == "none":
                 decode = [benchmark.decode(*size, args.tokens) for size in decodes]
             else:
                 drafts.append(core.plan.drafts)
                 timings[variant.spec_length_policy] = [benchmark.time_rounds(*size, args.tokens) for size in decodes]
             if variant is variants[0]:
-                report = _report(source, core, benchmark, args, prefill, before)
-    rounds = [Rounds.beside(row, policy, timings[policy][i]) for i, row in enumerate(decode) for policy in timings]
-    report = replace(report, decode=decode, drafts=drafts, rounds=rounds)
-    print(json.dumps(asdict(report), indent=2) if args.json else report.table())
-
-
-def _report(
-    source: Source,
-    core: Core,
-    benchmark: Benchmark,
-    args: argparse.Namespace,
-    prefill: list[Prefill],
-    before: int | None,
-) -> Report:
-    """All but the decoding, which takes several loads. `before` is the other memory at the start."""
-    after = benchmark.other_memory()
-    return Report(
+                after = benchmark.other_memory()
+    report = Report(
         model=source.name,
         device=core.device.name,
         random_weights=source.folder is None,
-        weight_bytes={format.name: nbytes for format, nbytes in sorted(core.plan.weights_by_format.items())},
+        weight_bytes={format.name: nbytes for format, nbytes in sorted(plan.weights_by_format.items())},
         kv_type="BF16",
         sampling=asdict(SAMPLING),
         runs=args.runs,
         decode_tokens=args.tokens,
-        read_ceiling=benchmark.read_ceiling,
+        read_ceiling=read_ceiling,
         prefill=prefill,
-        decode=[],
-        drafts=[],
-        rounds=[],
+        decode=decode,
+        drafts=drafts,
+        rounds=[Rounds.beside(row, policy, timings[policy][i]) for i, row in enumerate(decode) for policy in timings],
         other_memory=after,
         memory_growth=None if before is None or after is None else after - before,
     )
+    print(json.dumps(asdict(report), indent=2) if args.json else report.table())
+
+
+def _variants(options: EngineOptions, policy: LengthPolicy | None) -> list[EngineOptions]:
+    """One for each load. A drafter takes in every step, even one without drafts, so a true plain step needs its own."""
+    policies: list[LengthPolicy] = [policy] if policy else ["adaptive", "fixed"]
+    drafting = [replace(options, spec_length_policy=policy) for policy in policies if options.spec != "none"]
+    return [*drafting, replace(options, spec="none", draft_tokens=None, draft_model=None, copy_drafts=None)]
 
 
 def _sized(options: EngineOptions, args: argparse.Namespace, decodes: list[tuple[int, int]]) -> EngineOptions:

@@ -87,3 +87,12 @@ def test_the_answer_ends_where_a_stop_string_first_completes(text, stops, group)
 def test_the_engines_error_is_raised():
     with pytest.raises(DeviceError, match="fell off"):
         parser_for().feed(Update([], 0, 0, "error", DeviceError("the GPU fell off the bus")))
+
+
+@pytest.mark.parametrize(("stop", "count", "accepted"), [("b", 2, 1), ("c", 3, 2), ("d", 4, 3), ("e", 5, 3)])
+def test_a_stop_string_inside_a_run_of_drafts_counts_only_the_tokens_up_to_it(stop, count, accepted):
+    parser = parser_for(stops=[stop])
+    parser.feed(Update(tokens("a"), 0, 0))
+    reply = parser.feed(Update(tokens("bcde"), 0, 0, drafted=7, accepted=3)).reply
+    assert (reply.content, reply.output_ids) == ("abcde"[: count - 1], tokens("abcde"[:count]))
+    assert (reply.draft_n, reply.draft_n_accepted) == (7, accepted)

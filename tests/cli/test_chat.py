@@ -77,8 +77,11 @@ def test_the_command_answers_with_a_trained_model(test_data, backend):
 
 
 def test_the_command_runs_a_random_model(backend):
-    flags = f"--device {backend} --max-context 256 --max-tokens 4 --no-thinking --prompt Hello"
+    flags = (
+        f"--device {backend} --max-context 256 --max-tokens 4 --no-thinking --prompt Hello --spec-length-policy fixed"
+    )
     result = ninfer("random:tiny:nvfp4", *flags.split())
     assert result.returncode == 0, result.stderr
     assert result.stdout.strip()
     assert "output: 4 tokens" in result.stderr
+    assert "drafts: 0 of 9 accepted" in result.stderr

@@ -10,8 +10,8 @@ from ninfer.weights.source import open_source
 PATIENCE = 120  # seconds; only so that a bug fails instead of hanging
 
 
-def start(model, backend, token_count=None, **options):
-    return Core(open_source(str(model)), EngineOptions(device=backend, **options), token_count=token_count)
+def start(model, backend, token_count=None, spec="none", **options):
+    return Core(open_source(str(model)), EngineOptions(device=backend, spec=spec, **options), token_count=token_count)
 
 
 class Reply:
@@ -19,10 +19,13 @@ class Reply:
         self.updates = queue.SimpleQueue()
         self.ticket = core.submit(request, self.updates.put)
         self.tokens = []
+        self.drafted = self.accepted = 0
 
     def next(self):
         self.last = self.updates.get(timeout=PATIENCE)
         self.tokens += self.last.tokens
+        self.drafted += self.last.drafted
+        self.accepted += self.last.accepted
         return self.last
 
     def finished(self):

@@ -23,6 +23,27 @@ def test_json_reports_every_measurement(backend, capsys):
     assert (report["other_memory"] is None) == (backend == "cpu")
 
 
+def test_rounds_with_drafts_are_timed_beside_plain_steps(backend, capsys):
+    flags = "--spec mtp --draft-tokens 2 --prefill none --depths 20 --lanes 1,2 --tokens 2"
+    assert main(["random:tiny:nvfp4", "--device", str(backend), "--json", *flags.split()]) == 0
+    report = json.loads(capsys.readouterr().out)
+    rounds = {(row["lanes"], row["policy"]): row for row in report["rounds"]}
+    assert list(rounds) == [(1, "adaptive"), (1, "fixed"), (2, "adaptive"), (2, "fixed")]
+    for plain in report["decode"]:
+        row = rounds[plain["lanes"], "fixed"]
+        assert row["ratio"] == statistics.median(row["runs"]) / plain["round_seconds"]
+        assert (row["drafts_per_round"], row["tokens_per_round"], row["acceptance"]) == (2, 1, 0)
+        assert "tokens_per_second" not in row
+
+
+def test_the_table_has_only_the_policy_that_is_named(capsys):
+    flags = "--spec ngram --spec-length-policy fixed --prefill none --depths 20 --lanes 1 --tokens 2"
+    assert main(["random:tiny:nvfp4", "--device", "cpu", *flags.split()]) == 0
+    *_, strategy, header, row = capsys.readouterr().out.splitlines()
+    assert strategy == "Drafts: 7 copied a round, fixed."
+    assert ("ms/round" in header, row.split()[:3]) == (True, ["20", "1", "fixed"])
+
+
 def test_the_table_names_what_was_measured(capsys):
     assert main(["random:tiny:fp8", "--device", "cpu", *SMALL, "--prefill", "none"]) == 0
     table = capsys.readouterr().out

@@ -45,6 +45,19 @@ def test_smollm2_answers_whole_and_streamed(client):
     assert whole.usage.prompt_tokens == streamed.usage.prompt_tokens == len(prompt["input_ids"])
 
 
+def test_the_hub_id_also_names_the_model(client):
+    assert client.chat.completions.create(**QUESTION | {"model": SMOL, "max_tokens": 1}).model == "smol"
+    with pytest.raises(openai.NotFoundError):
+        client.chat.completions.create(**QUESTION | {"model": "HuggingFaceTB/other"})
+
+
+def test_timings_count_drafts():
+    flags = ["--device", "cpu", "--max-context", "256", "--spec", "mtp", "--spec-length-policy", "fixed"]
+    with ninfer_serve("random:tiny", *flags) as (_, url), openai.OpenAI(base_url=url, api_key="unused") as client:
+        completion = client.chat.completions.create(model="random:tiny", messages=[user("Hi")], max_tokens=5, seed=0)
+    assert (completion.timings["draft_n"], completion.timings["draft_n_accepted"]) == (4 * 3, 0)
+
+
 def test_malformed_requests_disturb_no_other(client):
     def ask(fields):
         try:
