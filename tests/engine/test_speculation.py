@@ -106,13 +106,14 @@ def test_auto_leaves_out_what_does_not_fit_but_a_named_drafter_must(fitting, lef
     options = {"max_context": 64, "prefill_chunk": 64}
     with start(MODEL, "cpu", spec=fitting, **options) as core:
         budget = core.plan.weights + core.plan.kv + core.plan.state + core.plan.buffers
-    with start(MODEL, "cpu", spec="auto", vram_budget=budget, **options) as core:
+    options["vram_budget"] = budget
+    with caplog.at_level("WARNING", "ninfer"), start(MODEL, "cpu", spec="auto", **options) as core:
         assert core.plan.drafts == left
         assert len(generate(core, TokenRequest([1], max_tokens=3))[0].tokens) == 3
     warnings = [record.message for record in caplog.records if record.levelname == "WARNING"]
     assert warnings == ["There is too little memory for the mtp drafter; running without"]
     with pytest.raises(DeviceError, match=r"does not fit.*--spec none"):
-        start(MODEL, "cpu", vram_budget=budget, spec="mtp", copy_drafts=True, **options)
+        start(MODEL, "cpu", spec="mtp", copy_drafts=True, **options)
 
 
 @pytest.fixture(scope="module")
