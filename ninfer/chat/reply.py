@@ -6,10 +6,38 @@ from typing import Literal
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # a JSON object, unless the call is incomplete
+    complete: bool = True  # false if the reply ran out inside it
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallDelta:
+    """More of a call's arguments. Calls come one after another, with rising `index`."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str = ""
+    opens: bool = False
+    closes: bool = False  # never, for a call that stays incomplete
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    token: int
+    text: bytes  # maybe part of a character
+    logprob: float
+    top: Sequence["Logprob"] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     content: str
     reasoning: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     stop_string: str | None  # the one that ended the reply, if any did
     prompt_ids: Sequence[int] = field(repr=False)
     output_ids: Sequence[int] = field(repr=False)  # up to and including the token that ended the reply
@@ -18,6 +46,10 @@ class Reply:
     decode_seconds: float  # from the first token to the last
     draft_n: int = 0  # drafts that were verified
     draft_n_accepted: int = 0  # those of them that are in the output
+    tool_calls: Sequence[ToolCall] = ()
+    logprobs: Sequence[Logprob] = field(default=(), repr=False)  # of the tokens outside the reasoning
+    cached_tokens: int = 0  # of the prompt
+    context_full: bool = False  # the reason for "length" was the context, not max_tokens
 
     @property
     def prompt_rate(self) -> float:
@@ -32,11 +64,14 @@ class Reply:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """New text. Where both kinds are present, the reasoning came first."""
+    """What is new, in the order in which it was made: reasoning, content, calls."""
 
     reasoning: str = ""
     content: str = ""
+    calls: Sequence[CallDelta] = ()
+    logprobs: Sequence[Logprob] = ()
+    prompt_tokens: int = 0  # in a stream's first delta alone, which has nothing else
     reply: Reply | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.reasoning or self.content or self.reply)
+        return bool(self.reasoning or self.content or self.calls or self.logprobs or self.reply)

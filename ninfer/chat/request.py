@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import RequestError
 
@@ -26,6 +26,24 @@ _RANGES: dict[str, tuple[type, int, int]] = {
 
 
 @dataclasses.dataclass(frozen=True)
+class ToolChoice:
+    """A named tool is `required` with one name, and no parallel calls."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # of the tools that may be called; None allows them all
+    parallel: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """What the answer must be. `value` is nothing, a schema, a pattern, a list of strings, or GBNF."""
+
+    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
+    value: Any = None
+    field: str = "constraint"  # what the caller called it, for errors
+
+
+@dataclasses.dataclass(frozen=True)
 class ChatOptions:
     """How to answer. None leaves a field to the next in line: request, flags, then the model's own defaults.
 
@@ -44,6 +62,13 @@ class ChatOptions:
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
     reasoning_effort: str | None = None
+    thinking_budget: int | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None  # keys may also be ids written as strings
+    top_logprobs: int | None = None  # from 0 to 20 asks for log-probabilities
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    priority: int | None = None  # lower is served first
 
     def __post_init__(self) -> None:
         for field, (kind, low, high) in _RANGES.items():
@@ -77,11 +102,26 @@ class ChatOptions:
 
 @dataclasses.dataclass(frozen=True)
 class ChatRequest:
-    """Messages and tools have OpenAI's shape. They can be large, so they are checked where they are rendered."""
+    """Messages and tools have OpenAI's shape. They can be large, so they are checked where they are rendered.
+
+    A tool with `defer_loading` beside its `type` can be called, but is left out of the list at the prompt's head.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Tool] | None = None
     options: ChatOptions = dataclasses.field(default_factory=ChatOptions)
+    tool_choice: ToolChoice = ToolChoice()
+    constraint: Constraint | None = None
+    continues: bool = False  # the reply goes on from the last message, an assistant's
+
+
+@dataclasses.dataclass(frozen=True)
+class TextRequest:
+    """A prompt that is continued as it stands: no template, reasoning or tools. Its text may spell control tokens."""
+
+    prompt: str | Sequence[int]
+    options: ChatOptions = dataclasses.field(default_factory=ChatOptions)
+    constraint: Constraint | None = None
 
 
 def _check_number(value: Any, field: str, kind: type, low: int, high: int) -> None:

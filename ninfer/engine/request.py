@@ -1,8 +1,11 @@
 """What goes into the engine and what comes out. The engine knows tokens, not text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ..errors import NInferError
 
@@ -20,6 +23,30 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     seed: int = 0
+    repetition_penalty: float = 1.0  # on the prompt's tokens as well as the output's
+    logit_bias: Mapping[int, float] | None = None
+
+
+class Guide(Protocol):
+    """Restricts a request's tokens. It is used on the engine's thread alone, while the device waits for it.
+
+    If it raises, its request fails and no other does.
+    """
+
+    def fill_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> int:
+        """Row j of `masks` is for the token that follows the first j drafts, and bit t % 32 of its word t // 32 allows
+        token t. Returns the rows that were written, row j as bit j; the others allow everything. Rows after a draft
+        that is not allowed do not matter. The guide's state stays as it was."""
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """These were drawn under its masks."""
+
+
+class Odds(NamedTuple):
+    """Log-probabilities at one position: after a guide's mask, and before every other sampling setting."""
+
+    drawn: float
+    best: Sequence[tuple[int, float]]  # tokens, from the likeliest down
 
 
 @dataclass(frozen=True)
@@ -28,6 +55,9 @@ class TokenRequest:
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # None runs to the context limit, and 0 only reads the prompt
     stop_tokens: frozenset[int] = frozenset()
+    guide: Guide | None = None
+    top_logprobs: int | None = None  # from 0 to 20 asks for odds
+    priority: int = 0  # lower is served first
 
 
 @dataclass(frozen=True)
@@ -41,6 +71,7 @@ class Update:
     error: NInferError | None = None
     drafted: int = 0  # drafts that were verified since the previous update
     accepted: int = 0  # how many of `tokens`, from the first, were among them
+    odds: Sequence[Odds] = ()  # for each of `tokens`, if they were asked for
 
 
 # Called on the engine's thread, so it must only hand the update over.
