@@ -1,0 +1,6 @@
+"""Everything that restricts a reply's tokens: structured output, tool calls, the thinking budget, `min_tokens`."""
+
+from .guides import Guides
+from .wishes import Wishes
+
+__all__ = ["Guides", "Wishes"]

@@ -1,0 +1,21 @@
+"""What a request asks of its tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ..request import Constraint, Tool, ToolChoice
+
+CallFormat = Literal["xml", "json"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wishes:
+    constraint: Constraint | None = None
+    tools: Sequence[Tool] | None = None  # in OpenAI's shape, and already checked
+    tool_choice: ToolChoice = ToolChoice()
+    call_format: CallFormat | None = None  # None if the template has no calls
+    reasoning: Literal["open", "closed"] | None = None  # where the prompt ends; None leaves `<think>` to the model
+    thinking_budget: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
