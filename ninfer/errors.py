@@ -1,5 +1,7 @@
 """The errors that NInfer raises on purpose. Each message is one line, written for the user."""
 
+from typing import Any
+
 
 class NInferError(Exception):
     """The base of them all."""
@@ -21,9 +23,23 @@ class RequestError(NInferError, ValueError):
         self.field = field
         self.code = code
 
-    def __reduce__(self) -> tuple[type["RequestError"], tuple[str, str | None, str | None]]:
+    def __reduce__(self) -> tuple[Any, ...]:
         # Requests are prepared in a worker process, and the default pickling would drop the attributes.
         return type(self), (str(self), self.field, self.code)
+
+
+class ContextOverflow(RequestError):  # noqa: N818
+    """The prompt leaves no room for a reply. Of a huge prompt, `tokens` is only as many as were counted."""
+
+    def __init__(self, tokens: int, limit: int, field: str | None = "messages") -> None:
+        # Agents compact their history when they meet OpenAI's wording.
+        message = f"This model's maximum context length is {limit} tokens. However, your messages resulted in {tokens}"
+        super().__init__(f"{message} tokens.", field, "context_length_exceeded")
+        self.tokens = tokens
+        self.limit = limit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.tokens, self.limit, self.field)
 
 
 class OverloadedError(NInferError):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..errors import ModelError, RequestError
+from ..errors import ContextOverflow, ModelError, RequestError
 from .checkpoint import TextFiles, read_text_files
 from .messages import Cleaner
 from .request import ChatRequest
@@ -46,7 +46,7 @@ class Prompter:
         if not ids:
             raise RequestError("the messages make an empty prompt", "messages", "invalid_prompt")
         if len(ids) >= max_context:
-            raise _too_long(str(len(ids)), max_context)
+            raise ContextOverflow(len(ids), max_context)
         ending = text.rstrip()
         return Prompt(ids, "open" if ending.endswith(THINK) else "closed" if ending.endswith(END_THINK) else None)
 
@@ -56,12 +56,4 @@ class Prompter:
         for start in range(0, len(text) - _SLICE, _SLICE):
             tokens += len(self._tokenizer.encode(text[start : start + _SLICE]))
             if tokens > 2 * max_context:
-                raise _too_long(f"more than {2 * max_context}", max_context)
-
-
-def _too_long(tokens: str, max_context: int) -> RequestError:
-    """Agents compact their history when they meet OpenAI's wording."""
-    message = (
-        f"This model's maximum context length is {max_context} tokens. However, your messages resulted in {tokens}"
-    )
-    return RequestError(f"{message} tokens.", "messages", "context_length_exceeded")
+                raise ContextOverflow(tokens, max_context)

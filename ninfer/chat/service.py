@@ -1,7 +1,7 @@
 """Answers chat requests: it prepares the prompt, runs it on the engine, and parses what comes back."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from .parser import ReplyParser
 from .prompt import Prompt, Prompter
 from .relay import Relay
 from .reply import Delta
-from .request import ChatOptions, ChatRequest
+from .request import ChatOptions, ChatRequest, TextRequest
 from .worker import Worker
 
 # Up to this many characters are prepared in place, which takes a millisecond or two.
@@ -53,30 +53,43 @@ class ChatService:
         self.worker.close()
         self.core.close()
 
-    def stream(self, request: ChatRequest) -> Generator[Delta, None, None]:
+    def stream(self, request: ChatRequest | TextRequest) -> Generator[Delta, None, None]:
         request = self._with_defaults(request)
         job = (request, self.core.max_context)
         prompt = self.worker.submit(*job).result() if _is_large(request) else self._prompter(*job)
         updates: SimpleQueue[Update] = SimpleQueue()
         with self._running(prompt, request.options, updates.put) as parser:
-            delta = Delta()
+            delta = Delta(prompt_tokens=len(prompt.ids))
             while not delta.reply:
                 yield delta
                 delta = parser.feed(updates.get())
         yield delta
 
-    async def stream_async(self, request: ChatRequest) -> AsyncGenerator[Delta, None]:
+    async def stream_async(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Delta, None]:
         request = self._with_defaults(request)
         job = (request, self.core.max_context)
         prompt = await asyncio.wrap_future(self.worker.submit(*job)) if _is_large(request) else self._prompter(*job)
         updates: asyncio.Queue[Update] = asyncio.Queue()
         listener = partial(self._relay.post, asyncio.get_running_loop(), updates)
         with self._running(prompt, request.options, listener) as parser:
-            delta = Delta()
+            delta = Delta(prompt_tokens=len(prompt.ids))
             while not delta.reply:
                 yield delta
                 delta = parser.feed(await updates.get())
         yield delta
+
+    async def count_tokens(self, request: ChatRequest) -> int:
+        """The length of the request's prompt, however far above the context limit."""
+        return len(await self.tokenize(request))
+
+    async def tokenize(self, source: str | ChatRequest) -> list[int]:
+        """A text may spell control tokens."""
+        if isinstance(source, str):
+            return self._tokenizer.encode(source)
+        return self._prompter(self._with_defaults(source), 2**62).ids
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._tokenizer.bytes_of, ids)).decode(errors="replace")
 
     def _with_defaults(self, request: ChatRequest) -> ChatRequest:
         return replace(request, options=request.options.over(self._defaults))

@@ -33,5 +33,5 @@ def add_generation_options(parser: argparse.ArgumentParser, *, seed: str) -> Non
 
 def open_service(args: argparse.Namespace) -> ChatService:
     """Load the model as the engine and generation flags say."""
-    defaults = ChatOptions(**{field.name: getattr(args, field.name) for field in fields(ChatOptions)})
+    defaults = ChatOptions(**{field.name: getattr(args, field.name, None) for field in fields(ChatOptions)})
     return ChatService(args.model, engine_options(args), template=args.chat_template, defaults=defaults)

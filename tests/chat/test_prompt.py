@@ -161,7 +161,7 @@ def test_a_template_that_fails_or_leaves_its_sandbox_refuses_the_request(files, 
         prompt(files, [user("a")], None, template)
 
 
-@pytest.mark.parametrize(("length", "counted"), [(100, "100"), (1_000_000, "more than 200")])
+@pytest.mark.parametrize(("length", "counted"), [(100, "100"), (1_000_000, "65536")])
 def test_a_prompt_that_leaves_no_room_is_refused_in_openais_words(files, length, counted):
     with pytest.raises(RequestError, match=f"maximum context length is 100 tokens.* in {counted} tokens") as caught:
         prompt(files, [user("x" * length)], None, "{{ messages[0].content }}", context=100)
