@@ -14,6 +14,7 @@ from ninfer.cli.options import add_engine_options, count, run_command, size
 from ninfer.errors import NInferError
 
 from .api.app import App
+from .api.context import Context
 from .http.connection import Connection
 
 _BACKLOG = 1024
@@ -43,7 +44,7 @@ def _run(args: argparse.Namespace) -> None:
         host, port = listener.getsockname()[:2]
         log.info("serving %s at http://%s:%d/v1", model_id, f"[{host}]" if ":" in host else host, port)
         hub_id = None if os.path.exists(os.path.expanduser(args.model)) else args.model
-        asyncio.run(_serve(listener, App(service, model_id, hub_id), args.max_request_size))
+        asyncio.run(_serve(listener, App(Context(service, model_id, hub_id)), args.max_request_size))
 
 
 def _listen(host: str, port: int) -> socket.socket:

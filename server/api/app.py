@@ -9,7 +9,6 @@ from typing import Any
 import orjson
 
 from ninfer.chat.reply import Delta
-from ninfer.chat.service import ChatService
 from ninfer.errors import RequestError
 
 from ..http.content import event, event_stream, json_response
@@ -17,15 +16,15 @@ from ..http.messages import HttpError, Request, Response
 from ..http.routing import Router
 from .chat_request import parse_completion
 from .chat_response import DONE, ChunkEncoder, whole_completion
+from .context import Context
 from .errors import describe, error_response
 
 
 class App:
-    def __init__(self, service: ChatService, model_id: str, alias: str | None = None) -> None:
-        """Clients may also call the model `alias`."""
-        self._service = service
-        self._model_id = model_id
-        self._alias = alias
+    def __init__(self, context: Context) -> None:
+        self._service = service = context.service
+        self._model_id = model_id = context.model_id
+        self._check_model = context.check_model
         self._card = {
             "id": model_id,
             "object": "model",
@@ -72,10 +71,6 @@ class App:
             return event_stream(_chunks(deltas, ChunkEncoder(self._model_id, include_usage=completion.include_usage)))
         [reply] = [delta.reply async for delta in deltas if delta.reply]
         return json_response(whole_completion(self._model_id, reply))
-
-    def _check_model(self, model: str | None) -> None:
-        if model not in (None, self._model_id, self._alias):
-            raise RequestError(f"the model is {self._model_id!r}, not {model!r:.200}", "model", "model_not_found")
 
 
 async def _chunks(deltas: AsyncGenerator[Delta, None], encoder: ChunkEncoder) -> AsyncGenerator[bytes, None]:

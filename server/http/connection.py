@@ -91,9 +91,9 @@ class Connection(asyncio.Protocol):
             await self._stream(response.body, response.heartbeat, encode_chunk if chunked else bytes)
 
     async def _stream(
-        self, body: AsyncGenerator[bytes, None], heartbeat: bytes, frame: Callable[[bytes], bytes]
+        self, body: AsyncGenerator[bytes, None], heartbeat: Callable[[], bytes] | None, frame: Callable[[bytes], bytes]
     ) -> None:
-        beating = asyncio.create_task(self._beat(frame(heartbeat))) if heartbeat else None
+        beating = asyncio.create_task(self._beat(lambda: frame(heartbeat()))) if heartbeat else None
         try:
             async with aclosing(body):
                 async for piece in body:
@@ -107,10 +107,10 @@ class Connection(asyncio.Protocol):
             if beating:
                 beating.cancel()
 
-    async def _beat(self, heartbeat: bytes) -> None:
+    async def _beat(self, heartbeat: Callable[[], bytes]) -> None:
         """A flag costs each piece less than resetting a timer would."""
         while True:
             self._silent = True
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._silent and self._writable.is_set():
-                self._transport.write(heartbeat)
+                self._transport.write(heartbeat())

@@ -3,7 +3,7 @@
 from email.utils import formatdate
 from enum import Enum
 from http import HTTPStatus
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
 
 import httptools
 
@@ -109,14 +109,16 @@ class RequestReader:
             return
         self._overhead = 0
         try:
-            path = unquote(httptools.parse_url(self._target).path or b"/")
+            url = httptools.parse_url(self._target)
         except httptools.HttpParserInvalidURLError:
             self._fail(400, "malformed HTTP: invalid URL")
             return
         version = self._parser.get_http_version()
         keep_alive = version == "1.1" and self._parser.should_keep_alive()
         body, self._body = bytes(self._body), bytearray()
-        self._emit(Request(self._parser.get_method().decode(), path, self._headers, body, version, keep_alive))
+        method, path = self._parser.get_method().decode(), unquote(url.path or b"/")
+        query = dict(parse_qsl((url.query or b"").decode("latin-1")))
+        self._emit(Request(method, path, self._headers, body, version, keep_alive, query))
         self._finished |= not keep_alive
 
 

@@ -1,6 +1,6 @@
 """What passes between a connection and the application."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,6 +13,7 @@ class Request:
     body: bytes = b""
     version: str = "1.1"
     keep_alive: bool = True
+    query: dict[str, str] = field(default_factory=dict)  # the last value of each name
 
 
 @dataclass
@@ -22,7 +23,7 @@ class Response:
     status: int
     body: bytes | AsyncGenerator[bytes, None]
     headers: dict[str, str] = field(default_factory=dict)
-    heartbeat: bytes = b""  # sent while the generator is silent, so that proxies do not give up
+    heartbeat: Callable[[], bytes] | None = None  # makes what is sent while the generator is silent
 
 
 class HttpError(Exception):

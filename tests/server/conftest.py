@@ -1,6 +1,7 @@
 import pytest
 
 from ninfer_server.api.app import App
+from ninfer_server.api.context import Context
 from tests.chat.fakes import ScriptedCore, scripted_service, write_checkpoint
 
 from .harness import serving
@@ -14,7 +15,7 @@ def core():
 @pytest.fixture
 def app(tmp_path, core):
     with scripted_service(write_checkpoint(tmp_path), core) as service:
-        yield App(service, "org/model")
+        yield App(Context(service, "org/model"))
 
 
 @pytest.fixture

@@ -1,18 +1,26 @@
 """Two ways to run the server on a free loopback port: in this process, and as the real command."""
 
 import asyncio
+import json
 import re
 import subprocess
 import sys
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
 
+from ninfer_server.api.app import App
+from ninfer_server.api.context import Context
 from ninfer_server.http.connection import Connection
+from ninfer_server.http.messages import Request
+from tests.chat.scripted import scripted_service
+
+MODEL = "org/model"
 
 
 @contextmanager
-def serving(application, max_body=1 << 20):
+def serving(application, max_body=64 << 20):
     """Yields the port."""
     started = Future()
 
@@ -31,6 +39,38 @@ def serving(application, max_body=1 << 20):
     finally:
         stop()
         thread.join()
+
+
+def call(app, body=b"", method="POST", path="/v1/chat/completions", headers=None):
+    """The status and JSON of one whole response, with no socket."""
+    encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
+    response = asyncio.run(app.respond(Request(method, path, headers or {}, encoded)))
+    return response.status, json.loads(response.body)
+
+
+@dataclass
+class Served:
+    app: App
+    service: object
+    port: int
+
+    @property
+    def core(self):
+        return self.service.core
+
+    @property
+    def url(self):
+        """Anthropic's base URL. OpenAI's is this and /v1."""
+        return f"http://127.0.0.1:{self.port}"
+
+
+@contextmanager
+def scripted_server(script=None, *, context=None, **keywords):
+    """The real server over `scripted_service(script, **keywords)`. `context` has further fields of the Context."""
+    with scripted_service(script, **keywords) as service:
+        app = App(Context(service, **{"model_id": MODEL, **(context or {})}))
+        with serving(app) as port:
+            yield Served(app, service, port)
 
 
 @contextmanager

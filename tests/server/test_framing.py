@@ -27,7 +27,7 @@ def read(data, cuts=(), max_body=100):
 @given(st.lists(st.integers(0, len(PIPELINE))) | st.just(range(len(PIPELINE))))
 def test_a_pipeline_reads_the_same_however_it_is_cut(cuts):
     assert read(PIPELINE, cuts) == [
-        Request("GET", "/v1/models/a/b", {"accept": "a, b"}),
+        Request("GET", "/v1/models/a/b", {"accept": "a, b"}, query={"x": "1"}),
         Interim.CONTINUE,
         Request("POST", "/sized", {"content-length": "2", "expect": "100-continue"}, b"hi"),
         Request("POST", "/chunked", {"transfer-encoding": "chunked"}, b"abc"),

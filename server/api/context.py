@@ -1,0 +1,19 @@
+"""What the routes of every API share."""
+
+from dataclasses import dataclass
+
+from ninfer.chat.service import ChatService
+from ninfer.errors import RequestError
+
+
+@dataclass(frozen=True)
+class Context:
+    service: ChatService
+    model_id: str
+    alias: str | None = None  # another name that clients may use for the model
+    store_max_records: int = 1024  # of stored responses
+    store_max_size: int = 256 << 20  # their bytes in all
+
+    def check_model(self, model: str | None) -> None:
+        if model not in (None, self.model_id, self.alias):
+            raise RequestError(f"the model is {self.model_id!r}, not {model!r:.200}", "model", "model_not_found")
