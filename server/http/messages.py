@@ -1,5 +1,6 @@
 """What passes between a connection and the application."""
 
+import secrets
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -9,16 +10,17 @@ from typing import Protocol
 class Request:
     method: str
     path: str  # percent-decoded, without the query
-    headers: dict[str, str]  # names are in lower case
+    headers: dict[str, str] = field(repr=False)  # names are in lower case; they may hold the API key
     body: bytes = b""
     version: str = "1.1"
     keep_alive: bool = True
     query: dict[str, str] = field(default_factory=dict)  # the last value of each name
+    id: str = field(default_factory=lambda: f"req_{secrets.token_hex(12)}", compare=False)
 
 
 @dataclass
 class Response:
-    """A body that is a generator yields pieces that are not empty, and is closed if the client leaves."""
+    """A body that is a generator is closed if the client leaves."""
 
     status: int
     body: bytes | AsyncGenerator[bytes, None]
@@ -35,8 +37,11 @@ class HttpError(Exception):
 
 
 class Application(Protocol):
+    def admit(self, head: Request) -> None:
+        """Sees every request before its body is read, and may raise HttpError."""
+
     async def respond(self, request: Request) -> Response:
         """Never raises. It is cancelled if the client leaves."""
 
-    def refuse(self, error: HttpError) -> Response:
-        """The response to bytes that made no request."""
+    def refuse(self, error: HttpError, head: Request) -> Response:
+        """The response to a request that was not read to its end. `head` has as much of it as is known."""

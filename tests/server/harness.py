@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -12,32 +13,33 @@ from dataclasses import dataclass
 
 from ninfer_server.api.app import App
 from ninfer_server.api.context import Context
-from ninfer_server.http.connection import Connection
+from ninfer_server.http.access import ApiKey
+from ninfer_server.http.limits import Limits
 from ninfer_server.http.messages import Request
+from ninfer_server.http.server import serve
 from tests.chat.scripted import scripted_service
 
 MODEL = "org/model"
 
 
 @contextmanager
-def serving(application, max_body=64 << 20):
-    """Yields the port."""
+def serving(application, **limits):
+    """Yields the port. `limits` are fields of Limits."""
     started = Future()
+    listener = socket.create_server(("127.0.0.1", 0))
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
-    async def serve():
+    async def run():
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
-        server = await loop.create_server(lambda: Connection(application, max_body), "127.0.0.1", 0)
-        started.set_result((server.sockets[0].getsockname()[1], lambda: loop.call_soon_threadsafe(stop.set)))
-        await stop.wait()
-        server.close()
+        started.set_result(lambda: loop.call_soon_threadsafe(stop.set))
+        await serve(listener, application, Limits(**{"drain_seconds": 0, **limits}), stop)
 
-    thread = threading.Thread(target=asyncio.run, args=[serve()])
+    thread = threading.Thread(target=asyncio.run, args=[run()])
     thread.start()
-    port, stop = started.result()
     try:
-        yield port
+        yield listener.getsockname()[1]
     finally:
-        stop()
+        started.result()()
         thread.join()
 
 
@@ -65,11 +67,13 @@ class Served:
 
 
 @contextmanager
-def scripted_server(script=None, *, context=None, **keywords):
-    """The real server over `scripted_service(script, **keywords)`. `context` has further fields of the Context."""
+def scripted_server(script=None, *, context=None, limits=None, api_key=None, cors=False, **keywords):
+    """The real server over `scripted_service(script, **keywords)`. The two dicts hold fields of Context and Limits."""
     with scripted_service(script, **keywords) as service:
-        app = App(Context(service, **{"model_id": MODEL, **(context or {})}))
-        with serving(app) as port:
+        app = App(
+            Context(service, **{"model_id": MODEL, **(context or {})}), api_key=api_key and ApiKey(api_key), cors=cors
+        )
+        with serving(app, **limits or {}) as port:
             yield Served(app, service, port)
 
 

@@ -1,0 +1,5 @@
+"""Anthropic's Messages API."""
+
+from .endpoints import routes
+
+__all__ = ["routes"]
