@@ -14,6 +14,7 @@ DEPENDENCIES = [
     "httptools>=0.6",
     "huggingface_hub>=1.5,<2",  # this and tokenizers: the releases that transformers allows, and so the tests run
     "Jinja2>=3.1.6",
+    "llguidance>=1.9,<2",
     "ml_dtypes>=0.5",
     "numpy>=2.0",
     "orjson>=3.10",

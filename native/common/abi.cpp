@@ -62,6 +62,8 @@ ninfer::Op read_op(const char* name, const void* arguments) {
       {"NinferSelectDrafts", read_as<NinferSelectDrafts>},
       {"NinferFindCopy", read_as<NinferFindCopy>},
       {"NinferCopyDraft", read_as<NinferCopyDraft>},
+      {"NinferMask", read_as<NinferMask>},
+      {"NinferFindOdds", read_as<NinferFindOdds>},
       {"NinferPost", read_as<NinferPost>},
       {"NinferWait", read_as<NinferWait>},
   };

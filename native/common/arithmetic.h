@@ -66,9 +66,8 @@ NINFER_SHARED float gumbel_noise(uint64_t seed, int position, int token) {
   return -logf(-log1pf(-below_one));
 }
 
-NINFER_SHARED float penalised(float logit, int count, const NinferLane& lane) {
-  return count ? logit - lane.presence_penalty - lane.frequency_penalty * float(count) : logit;
-}
+// Finite, with NaN as the lowest, so that differences between logits are numbers.
+NINFER_SHARED float comparable(float logit) { return fminf(fmaxf(logit, -1e30f), 1e30f); }
 
 NINFER_SHARED float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 

@@ -30,6 +30,38 @@ NINFER_SHARED NinferRow opened_row(const NinferBeginStep& op, const NinferSequen
   return {sequence.slot, position, masked ? op.mask_token : history_of(op, sequence.slot)[position + op.token_shift]};
 }
 
+NINFER_SHARED void write_row(const NinferBeginStep& op, int index, NinferRow row) {
+  op.batch.rows[index] = row;
+  if (op.shown_rows) op.shown_rows[index] = row;
+}
+
+NINFER_SHARED bool adjusts_logits(const NinferLane& lane) {
+  return lane.biased || lane.repetition_penalty != 0 || lane.presence_penalty != 0 || lane.frequency_penalty != 0;
+}
+
+// A logit with the lane's bias and penalties, which also count its first `drafts` drafts.
+NINFER_SHARED float adjusted(float logit, const NinferDraws& draws, const NinferLane& lane, int slot, int token,
+                             int drafts) {
+  const int64_t index = int64_t(slot) * draws.token_count + token;
+  int count = draws.counts[index];
+  for (int i = 0; i < drafts; i++) count += history_of(draws, slot)[lane.known + i] == token;
+  if (lane.biased) logit += draws.biases[index];
+  if (count && lane.repetition_penalty != 0)
+    logit = logit > 0 ? logit / lane.repetition_penalty : logit * lane.repetition_penalty;
+  const int generated = count & ~NINFER_IN_PROMPT;
+  return generated ? logit - lane.presence_penalty - lane.frequency_penalty * float(generated) : logit;
+}
+
+NINFER_SHARED int mask_words(const NinferMask& op) { return ceil_div(op.token_count, 32); }
+
+// The mask of a sequence's row of logits, or null.
+NINFER_SHARED const uint32_t* mask_of(const NinferMask& op, int sequence_index, int row) {
+  const NinferSequence& sequence = op.batch.sequences[sequence_index];
+  if (sequence.rows == 0 || !(static_cast<const volatile uint32_t*>(op.masked_rows)[sequence.slot] >> row & 1))
+    return nullptr;
+  return op.masks + (int64_t(sequence.slot) * op.slot_rows + row) * mask_words(op);
+}
+
 // How many of a used sequence's rows of logits NinferSample draws from.
 NINFER_SHARED int due_draws(const NinferBatch& batch, const NinferSequence& sequence, const NinferLane& lane) {
   if (lane.known >= lane.limit) return 0;
@@ -61,6 +93,27 @@ NINFER_SHARED void commit_draws(const NinferSample& op, const NinferSequence& se
   lane.unsettled = draws.batch.width > 1 ? produced : 0;
   lane.drafted = lane.copied = 0;
   draws.lanes[slot] = lane;
+}
+
+struct OddsRequest {
+  NinferOdds* out;  // null if nothing is wanted of the row
+  const float* logits;
+  int token;
+  int count;
+};
+
+// What NinferFindOdds has to do for a sequence's row of logits.
+NINFER_SHARED OddsRequest odds_request(const NinferFindOdds& op, int sequence_index, int row) {
+  const NinferDraws& draws = op.draws;
+  const NinferSequence& sequence = draws.batch.sequences[sequence_index];
+  if (sequence.rows == 0) return {};
+  const NinferLane& lane = draws.lanes[sequence.slot];
+  const int position = sequence.start + (draws.batch.width ? row + 1 : sequence.rows);
+  if (!lane.odds || lane.processed + 1 != lane.known || position >= lane.known) return {};
+  const int64_t logit_row = sequence_index * logit_rows(draws.batch) + row;
+  return {op.odds + sequence.slot * NINFER_OUTPUT_RING + position % NINFER_OUTPUT_RING,
+          draws.logits + logit_row * draws.logits_stride, history_of(draws, sequence.slot)[position],
+          lane.odds - 1 < draws.columns ? lane.odds - 1 : draws.columns};
 }
 
 // NinferCopyDraft for a used sequence.

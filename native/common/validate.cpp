@@ -139,6 +139,17 @@ void check(const NinferDraws& draws) {
 
 void check(const NinferSample& op) { check(op.draws); }
 
+void check(const NinferMask& op) {
+  check(op.batch);
+  require(op.token_count > 0 && op.token_count <= op.logits_stride, "the logits must cover every token");
+  require(op.slot_rows >= std::max(op.batch.width, 1), "a slot needs a mask for each of its rows");
+}
+
+void check(const NinferFindOdds& op) {
+  check(op.draws);
+  require(!op.draws.column_tokens, "odds need the logits of every token");
+}
+
 void check(const NinferDraft& op) {
   check(op.draws);
   check_decoding(op.draws.batch, op.skipped_rows + 1);

@@ -6,7 +6,6 @@
 
 #include <algorithm>
 #include <cfloat>
-#include <span>
 
 #include "../common/lanes.h"
 #include "simd.h"
@@ -22,13 +21,10 @@ inline int token_of(const int32_t* column_tokens, int column) { return column_to
 inline void penalise_row(const NinferDraws& draws, int64_t row, int64_t slot, int draft_count, float* scores) {
   const NinferLane lane = draws.lanes[slot];
   const float* logits = draws.logits + row * draws.logits_stride;
-  const int32_t* counts = draws.counts + slot * draws.token_count;
-  const std::span drafts(history_of(draws, slot) + lane.known, draft_count);
-  const bool has_penalties = lane.presence_penalty != 0 || lane.frequency_penalty != 0;
   for (int column = 0; column < draws.columns; column++) {
     const int token = token_of(draws.column_tokens, column);
-    const int count = token >= 0 && has_penalties ? counts[token] + std::ranges::count(drafts, token) : 0;
-    const float score = penalised(logits[column], count, lane);
+    float score = logits[column];
+    if (token >= 0 && adjusts_logits(lane)) score = adjusted(score, draws, lane, slot, token, draft_count);
     scores[column] = token < 0 || std::isnan(score) ? -INFINITY : score;
   }
   std::fill(scores + draws.columns, scores + padded_columns(draws), -INFINITY);

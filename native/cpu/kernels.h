@@ -41,6 +41,8 @@ void run(const NinferDraft& op, Context context);
 void run(const NinferSelectDrafts& op, Context context);
 void run(const NinferFindCopy& op, Context context);
 void run(const NinferCopyDraft& op, Context context);
+void run(const NinferMask& op, Context context);
+void run(const NinferFindOdds& op, Context context);
 void run(const NinferPost& op, Context context);
 void run(const NinferWait& op, Context context);
 

@@ -3,10 +3,13 @@
 
 namespace ninfer::cpu::NINFER_ISA {
 
-void run(const NinferPost& op, Context) { std::atomic_ref(op.signal->posted)++; }
+void run(const NinferPost& op, Context) {
+  if (!op.enabled || *op.enabled) std::atomic_ref(op.signal->posted)++;
+}
 
 void run(const NinferWait& op, Context) {
   using std::chrono::microseconds;
+  if (op.enabled && !*op.enabled) return;
   NinferSignal& signal = *op.signal;
   const Clock::time_point start = Clock::now();
   // The difference keeps its sign when the counters wrap.

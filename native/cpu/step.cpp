@@ -7,10 +7,10 @@
 namespace ninfer::cpu::NINFER_ISA {
 
 void run(const NinferBeginStep& op, Context) {
-  std::fill_n(op.batch.rows, op.batch.row_count, NinferRow{-1, 0, 0});
+  for (int index = 0; index < op.batch.row_count; index++) write_row(op, index, {-1, 0, 0});
   for (int index = 0; index < op.batch.sequence_count; index++) {
     const NinferSequence sequence = op.batch.sequences[index] = opened_sequence(op, index);
-    for (int i = 0; i < sequence.rows; i++) op.batch.rows[sequence.first_row + i] = opened_row(op, sequence, i);
+    for (int i = 0; i < sequence.rows; i++) write_row(op, sequence.first_row + i, opened_row(op, sequence, i));
   }
 }
 

@@ -43,13 +43,12 @@ class LogitRow {
   // Negative for an unused column.
   __device__ int token(int column) const { return draws_.column_tokens ? draws_.column_tokens[column] : column; }
 
-  // Finite, with NaN as the lowest, except that a column without a token is below them all.
+  // Comparable, except that a column without a token is below them all.
   __device__ float operator[](int column) const {
-    constexpr float kLargest = 1e30f;
     const int inside = min(column, draws_.columns - 1), id = token(inside);
     float logit = values_[inside];
-    if (lane.presence_penalty != 0 || lane.frequency_penalty != 0) logit = penalised(logit, count(max(id, 0)), lane);
-    return column == inside && id >= 0 ? fminf(fmaxf(logit, -kLargest), kLargest) : -INFINITY;
+    if (adjusts_logits(lane)) logit = adjusted(logit, draws_, lane, slot, max(id, 0), counted_drafts_);
+    return column == inside && id >= 0 ? comparable(logit) : -INFINITY;
   }
 
   bool due = false;  // if not, nothing else is set
@@ -59,14 +58,6 @@ class LogitRow {
   int index;     // among all the rows that the plan draws from
 
  private:
-  __device__ int count(int id) const {
-    const int32_t* drafts = history_of(draws_, slot) + lane.known;
-    int total = draws_.counts[int64_t(slot) * draws_.token_count + id];
-#pragma unroll 1
-    for (int i = 0; i < counted_drafts_; i++) total += drafts[i] == id;
-    return total;
-  }
-
   const NinferDraws& draws_;
   const float* values_;
   int counted_drafts_;

@@ -132,6 +132,8 @@ Task plan(Gpu& gpu, const NinferDraft& op);
 Task plan(Gpu& gpu, const NinferSelectDrafts& op);
 Task plan(Gpu& gpu, const NinferFindCopy& op);
 Task plan(Gpu& gpu, const NinferCopyDraft& op);
+Task plan(Gpu& gpu, const NinferMask& op);
+Task plan(Gpu& gpu, const NinferFindOdds& op);
 Task plan(Gpu& gpu, const NinferPost& op);
 Task plan(Gpu& gpu, const NinferWait& op);
 

@@ -13,6 +13,7 @@ namespace {
 constexpr int kCandidates = NINFER_SELECTOR_CANDIDATES;
 
 struct Candidate {
+  int column;
   int token;
   float logit;
 };
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kSliceColumns)
     if (threadIdx.x == i) column = index_of(bound);
   }
   if (threadIdx.x < kCandidates)
-    candidates[logits.index * kCandidates + threadIdx.x] = {logits.token(column), logits[column]};
+    candidates[logits.index * kCandidates + threadIdx.x] = {column, logits.token(column), logits[column]};
 }
 
 struct Codebooks {
@@ -97,11 +98,12 @@ __global__ void __launch_bounds__(kCandidates* kWarp)
   int previous = history[lane.known - 1];
   for (int draft = 0; draft < drafts; draft++) {
     const Candidate* candidates = all_candidates + (blockIdx.x * drafts + draft) * kCandidates;
-    const auto [token, logit] = candidates[warp_index()];
+    const auto [column, token, logit] = candidates[warp_index()];
     const float* hidden = op.hidden + int64_t(sequence.first_row + 1 + draft) * codebooks.rank;
     float score = logit + codebooks.affinity<Format>(previous, hidden, token);
     if (lane.temperature > 0) score = score / lane.temperature + gumbel_noise(lane.seed, lane.known + draft, token);
-    previous = candidates[index_of(block_max<kCandidates * kWarp>(rank_of(score, warp_index())))].token;
+    const int winner = index_of(block_max<kCandidates * kWarp>(rank_of(score, column)));
+    previous = op.draws.column_tokens ? op.draws.column_tokens[winner] : winner;
     if (threadIdx.x == 0) history[lane.known + draft] = previous;
   }
   if (threadIdx.x == 0) op.draws.lanes[sequence.slot].drafted = drafts;

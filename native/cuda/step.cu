@@ -24,7 +24,7 @@ __global__ void begin_step(NinferBeginStep op) {
     row = opened_row(op, sequence, offset);
     break;
   }
-  batch.rows[index] = row;
+  write_row(op, index, row);
 }
 
 // By a block.

@@ -20,6 +20,8 @@ enum {
   NINFER_LONGEST_MATCH = 32,  // where NinferFindCopy stops comparing
   NINFER_BLOCK_CONV_GROUP = 16,
   NINFER_SELECTOR_CANDIDATES = 16,
+  NINFER_MOST_ODDS = 20,
+  NINFER_IN_PROMPT = 0x40000000,  // a flag in NinferDraws.counts
 };
 
 // ---- Weights ----
@@ -99,6 +101,9 @@ typedef struct {
   float min_p;
   float presence_penalty;
   float frequency_penalty;
+  float repetition_penalty;  // divides a seen token's logit, or multiplies it if negative; 0 is none
+  int32_t biased;            // whether the slot's biases apply
+  int32_t odds;              // 0, or 1 + how many of the likeliest tokens NinferFindOdds lists
 } NinferLane;
 
 // A run of rows that continue one slot. Sequences are in row order, without gaps; unused ones come last.
@@ -138,7 +143,8 @@ typedef struct {
   int32_t history_stride;
   int32_t position_shift;
   int32_t token_shift;
-  int32_t mask_token;  // unless negative, the token of every row but a sequence's first
+  int32_t mask_token;     // unless negative, the token of every row but a sequence's first
+  NinferRow* shown_rows;  // unless null, gets a copy of the rows: in mapped memory, it shows the host the drafts
 } NinferBeginStep;
 
 // ---- Layers ----
@@ -309,9 +315,10 @@ typedef struct {
 
 // Logits, and the lanes that draw from them.
 //
-// In order: penalties, temperature, top-k, top-p over what is left, min-p. Ties at a cut are all kept; greedy takes
-// the lowest column. The draw is the argmax of logit / temperature + gumbel_noise(seed, position, token), so it depends
-// neither on the batch nor on drafts. Whatever the logits hold, NaN included, the token is below token_count.
+// In order: bias, the repetition penalty, the other two, temperature, top-k, top-p over what is left, min-p. Ties at a
+// cut are all kept; greedy takes the lowest column. The draw is the argmax of logit / temperature + gumbel_noise(seed,
+// position, token), so it depends neither on the batch nor on drafts. Whatever the logits hold, NaN included, the token
+// is below token_count.
 typedef struct {
   NinferBatch batch;
   const float* logits;  // [sequence_count, max(batch.width, 1), logits_stride]
@@ -322,7 +329,8 @@ typedef struct {
   NinferLane* lanes;
   int32_t* histories;
   int32_t history_stride;
-  int32_t* counts;  // [slots, token_count]: how often each token was generated
+  int32_t* counts;      // [slots, token_count]: how often each token was generated, plus NINFER_IN_PROMPT if seen there
+  const float* biases;  // [slots, token_count]
 } NinferDraws;
 
 // Closes a step. A prefill adds its rows to the lane's `processed` and, if that reaches `known`, draws one token.
@@ -334,12 +342,38 @@ typedef struct {
 // `processed` gains as many, and so does `unsettled`, from 0, if the width is above 1.
 //
 // Kept tokens are appended to the history, counted and published. `drafted` and `copied` become 0. A lane that is
-// already at its limit publishes nothing.
+// already at its limit publishes nothing, and after a single row its recurrent state is ahead of `processed`.
 typedef struct {
   NinferDraws draws;
   int32_t* outputs;     // mapped [slots, NINFER_OUTPUT_RING]: the token at position p goes to p % NINFER_OUTPUT_RING
   NinferRound* rounds;  // the same, at the place of the step's first new token
 } NinferSample;
+
+// Sets the logits of the tokens that the host has ruled out to -infinity.
+typedef struct {
+  NinferBatch batch;
+  float* logits;  // as in NinferDraws
+  int32_t logits_stride;
+  int32_t token_count;
+  const int32_t* enabled;       // if 0, the op does nothing
+  const uint32_t* masked_rows;  // mapped [slots]: bit j says that the sequence's row j of logits has a mask
+  const uint32_t* masks;        // mapped [slots, slot_rows, ceil(token_count / 32)]: bit t % 32 of word t / 32 allows t
+  int32_t slot_rows;
+} NinferMask;
+
+// Log-probabilities at one position, from the logits alone.
+typedef struct {
+  float drawn;
+  int32_t tokens[NINFER_MOST_ODDS];  // from the likeliest down; of equals, the lowest first
+  float logprobs[NINFER_MOST_ODDS];
+} NinferOdds;
+
+// Follows NinferSample, and publishes the odds of its new tokens for the lanes that ask. NaN and -infinity count as
+// -10^30, so the results are finite.
+typedef struct {
+  NinferDraws draws;  // without column_tokens
+  NinferOdds* odds;   // mapped, at the places of NinferSample.outputs
+} NinferFindOdds;
 
 // Draws drafts from a drafter's logits, with the noise that NinferSample will use, so that the two tend to agree.
 // Row j >= skipped_rows of a decoding sequence gives draft first_draft + j - skipped_rows, at that distance from
@@ -396,10 +430,12 @@ typedef struct {
 // Makes the earlier ops' writes to mapped memory visible to the host, then adds 1 to `posted`.
 typedef struct {
   NinferSignal* signal;
+  const int32_t* enabled;  // if not null and 0, the op does nothing
 } NinferPost;
 
 // Holds back later ops until every post is answered, the host aborts, or the time is up.
 typedef struct {
   NinferSignal* signal;
+  const int32_t* enabled;  // likewise
   int64_t timeout_microseconds;
 } NinferWait;

@@ -112,7 +112,11 @@ class Tensor:
 
 
 def struct_dtype(name: str) -> np.dtype[Any]:
-    """The NumPy twin of a struct of scalars in the C headers."""
-    struct = ffi.typeof(name)
+    """The NumPy twin of a flat struct in the C headers."""
+    struct: Any = ffi.typeof(name)
     scalars = {"int32_t": np.int32, "uint32_t": np.uint32, "uint64_t": np.uint64, "float": np.float32}
-    return np.dtype([(field, scalars[member.type.cname]) for field, member in struct.fields or ()], align=True)
+
+    def dtype_of(ctype: Any) -> Any:
+        return (scalars[ctype.item.cname], ctype.length) if ctype.kind == "array" else scalars[ctype.cname]
+
+    return np.dtype([(field, dtype_of(member.type)) for field, member in struct.fields], align=True)

@@ -18,12 +18,15 @@ MAX_WIDTH: int = constants.NINFER_MAX_WIDTH
 LONGEST_MATCH: int = constants.NINFER_LONGEST_MATCH
 BLOCK_CONV_GROUP: int = constants.NINFER_BLOCK_CONV_GROUP
 SELECTOR_CANDIDATES: int = constants.NINFER_SELECTOR_CANDIDATES
+MOST_ODDS: int = constants.NINFER_MOST_ODDS
+IN_PROMPT: int = constants.NINFER_IN_PROMPT
 DELTA_UPDATE_BYTES: int = ffi.sizeof("NinferDeltaUpdate")
 
 LANE = struct_dtype("NinferLane")
 SEQUENCE = struct_dtype("NinferSequence")
 ROW = struct_dtype("NinferRow")
 ROUND = struct_dtype("NinferRound")
+ODDS = struct_dtype("NinferOdds")
 SIGNAL = struct_dtype("NinferSignal")
 
 Fields = dict[str, object]
@@ -107,6 +110,7 @@ class Lanes:
     outputs: Tensor  # mapped int32 [slots, OUTPUT_RING]
     rounds: Tensor  # mapped, of ROUND, likewise
     copy_lengths: Tensor  # mapped int32 [slots]
+    biases: Tensor  # float32, like `counts`
 
     def fields(self) -> Fields:
         return {
@@ -114,6 +118,13 @@ class Lanes:
             "histories": self.histories.pointer,
             "history_stride": self.histories.shape[1],
         }
+
+
+@dataclass(frozen=True)
+class Masks:
+    enabled: Tensor  # int32 [1]
+    rows: Tensor  # mapped uint32 [slots]
+    bits: Tensor  # mapped uint32 [slots, rows, words]
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from .operands import (
     Fields,
     Lanes,
     Logits,
+    Masks,
     Matrix,
     Normed,
     Residual,
@@ -51,6 +52,7 @@ def begin_step(
     position_shift: int = 0,
     token_shift: int = 0,
     mask_token: int = -1,
+    shown_rows: Tensor | None = None,
 ) -> None:
     program.record(
         "NinferBeginStep",
@@ -60,6 +62,7 @@ def begin_step(
         position_shift=position_shift,
         token_shift=token_shift,
         mask_token=mask_token,
+        shown_rows=pointer_or_null(shown_rows),
     )
 
 
@@ -231,12 +234,31 @@ def _draws(batch: Batch, logits: Logits, lanes: Lanes) -> Fields:
         "column_tokens": pointer_or_null(logits.column_tokens),
         "token_count": token_count,
         "counts": lanes.counts.pointer,
+        "biases": lanes.biases.pointer,
     }
+
+
+def mask(program: Program, batch: Batch, logits: Tensor, masks: Masks, token_count: int) -> None:
+    program.record(
+        "NinferMask",
+        batch=batch.fields(),
+        logits=logits.pointer,
+        logits_stride=logits.shape[1],
+        token_count=token_count,
+        enabled=masks.enabled.pointer,
+        masked_rows=masks.rows.pointer,
+        masks=masks.bits.pointer,
+        slot_rows=masks.bits.shape[1],
+    )
 
 
 def sample(program: Program, batch: Batch, logits: Tensor, lanes: Lanes) -> None:
     draws = _draws(batch, Logits(logits), lanes)
     program.record("NinferSample", draws=draws, outputs=lanes.outputs.pointer, rounds=lanes.rounds.pointer)
+
+
+def find_odds(program: Program, batch: Batch, logits: Tensor, lanes: Lanes, odds: Tensor) -> None:
+    program.record("NinferFindOdds", draws=_draws(batch, Logits(logits), lanes), odds=odds.pointer)
 
 
 def draft(
@@ -279,9 +301,10 @@ def copy_draft(program: Program, batch: Batch, lanes: Lanes, *, least_length: in
     )
 
 
-def post(program: Program, signal: Tensor) -> None:
-    program.record("NinferPost", signal=signal.pointer)
+def post(program: Program, signal: Tensor, enabled: Tensor | None = None) -> None:
+    program.record("NinferPost", signal=signal.pointer, enabled=pointer_or_null(enabled))
 
 
-def wait(program: Program, signal: Tensor, timeout_seconds: float) -> None:
-    program.record("NinferWait", signal=signal.pointer, timeout_microseconds=round(timeout_seconds * 1e6))
+def wait(program: Program, signal: Tensor, timeout_seconds: float, enabled: Tensor | None = None) -> None:
+    timeout = round(timeout_seconds * 1e6)
+    program.record("NinferWait", signal=signal.pointer, enabled=pointer_or_null(enabled), timeout_microseconds=timeout)

@@ -81,7 +81,9 @@ def add_engine_options(
     add("--draft-tokens", type=int, metavar="N", help="the most drafts a round: 1-7 for mtp, 1-15 for the others")
     add("--draft-model", metavar="DIR|HUB_ID", help="a DFlash or DFlash2 drafter that was made for MODEL")
     add("--draft-quantize", choices=CHOICES["draft_quantize"], help="convert the drafter's weights (default: nvfp4)")
-    add("--proposal-head", choices=CHOICES["proposal_head"], help="optimized, the default, drafts from a shortlist")
+    add(
+        "--proposal-head", choices=CHOICES["proposal_head"], help="optimized drafts from a shortlist (default: for MTP)"
+    )
     add("--spec-length-policy", choices=CHOICES["spec_length_policy"], help="adaptive, the default, drafts what pays")
     add("--copy-drafts", action=argparse.BooleanOptionalAction, help="beside a drafter (default: on under --spec auto)")
     parser.set_defaults(max_concurrency=lanes, max_pending_requests=queue, spec=spec)

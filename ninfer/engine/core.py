@@ -118,9 +118,10 @@ class Core:
     def _serve(self) -> None:
         failure = None
         try:
-            while self._obey(wait=not self._runner.busy and not self._unfinished):
+            while self._obey(wait=not self._runner.steps_in_flight and not self._unfinished):
                 self._turn()
         except Exception as error:
+            self._runner.guidance.abort()
             failure = DeviceError(f"the engine has failed: {error}")
             log.error("%s", failure, exc_info=not isinstance(error, NInferError))
             with self._lock:
@@ -144,9 +145,16 @@ class Core:
     def _turn(self) -> None:
         while self._runner.has_room and (step := self._scheduler.next_step()):
             self._runner.launch(step)
-        if self._runner.busy:
-            for job, update in self._scheduler.complete(*self._runner.collect()):
-                self._deliver(job, update)
+        if self._runner.guidance.owes_masks:
+            while self._runner.steps_in_flight > 1:
+                self._complete_step()
+            self._runner.guidance.answer()
+        elif self._runner.steps_in_flight:
+            self._complete_step()
+
+    def _complete_step(self) -> None:
+        for job, update in self._scheduler.complete(*self._runner.collect()):
+            self._deliver(job, update)
 
     def _cancel(self, job: Job) -> None:
         if job in self._unfinished:

@@ -1,14 +1,19 @@
 """A request inside the engine."""
 
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backend.operands import MOST_ODDS
 from ..errors import NInferError, RequestError
-from .request import Finish, Listener, Sampling, TokenRequest, Update
+from .request import Finish, Guide, Listener, Odds, Sampling, TokenRequest, Update
+
+log = logging.getLogger("ninfer")
 
 
 @dataclass(eq=False)
@@ -18,7 +23,11 @@ class Job:
     max_tokens: int
     stop_tokens: frozenset[int]
     listener: Listener
+    guide: Guide | None = None
+    top_logprobs: int | None = None
+    priority: int = 0
     output: list[int] = field(default_factory=list)
+    _failure: NInferError | None = None  # its guide's
     _admitted_at: float | None = None
     _first_token_at: float | None = None
     _latest_token_at: float = 0.0
@@ -41,7 +50,12 @@ class Job:
         max_tokens = room if request.max_tokens is None else min(request.max_tokens, room)
         if max_tokens < 0:
             raise RequestError("max_tokens cannot be negative.", "max_tokens")
-        return cls(prompt.astype(np.int32), request.sampling, max_tokens, request.stop_tokens, listener)
+        if not all(0 <= token < token_count for token in request.sampling.logit_bias or ()):
+            raise RequestError(f"The keys of logit_bias must be token ids from 0 to {token_count - 1}.", "logit_bias")
+        if not 0 <= (request.top_logprobs or 0) <= MOST_ODDS:
+            raise RequestError(f"top_logprobs must be from 0 to {MOST_ODDS}.", "top_logprobs")
+        wishes = request.guide, request.top_logprobs, request.priority
+        return cls(prompt.astype(np.int32), request.sampling, max_tokens, request.stop_tokens, listener, *wishes)
 
     @property
     def length(self) -> int:
@@ -55,8 +69,16 @@ class Job:
     def note_admission(self) -> None:
         self._admitted_at = self._admitted_at or time.perf_counter()
 
-    def accept(self, tokens: Sequence[int], drafted: int = 0) -> Update:
+    def fill_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> int:
+        """As its guide's, if it has one. A failure ends the job with the step's draw, which is not passed on."""
+        with self._catching_failure():
+            return self.guide.fill_masks(drafts, masks) if self.guide else 0
+        return 0
+
+    def accept(self, tokens: Sequence[int], drafted: int = 0, odds: Sequence[Odds] = ()) -> Update:
         """Takes what a step drew, up to the token that ends the reply. All but the last were drafts."""
+        if self._failure:
+            return self.abort("error", self._failure)
         self._latest_token_at = time.perf_counter()
         self._first_token_at = self._first_token_at or self._latest_token_at
         kept: list[int] = []
@@ -67,10 +89,24 @@ class Job:
                 break
         self.output += kept
         finish: Finish | None = "stop" if stopped else "length" if len(self.output) == self.max_tokens else None
-        return Update(kept, *self._seconds(), finish, None, drafted, min(len(tokens) - 1, len(kept)))
+        if self.guide and not finish:
+            with self._catching_failure():
+                self.guide.advance(kept)
+        accepted = min(len(tokens) - 1, len(kept))
+        return Update(kept, *self._seconds(), finish, None, drafted, accepted, odds[: len(kept)])
 
     def abort(self, finish: Finish, error: NInferError | None = None) -> Update:
         return Update([], *self._seconds(), finish, error)
+
+    @contextmanager
+    def _catching_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except NInferError as error:
+            self._failure, self.guide = error, None
+        except Exception as error:
+            log.exception("A guide failed, so its request ends")
+            self._failure, self.guide = NInferError(f"the request's grammar failed: {error}"), None
 
     def _seconds(self) -> tuple[float, float]:
         if self._admitted_at is None or self._first_token_at is None:

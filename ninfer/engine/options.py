@@ -9,7 +9,7 @@ from ..errors import RequestError
 
 Spec = Literal["auto", "none", "mtp", "dflash", "dflash2", "ngram"]
 DraftFormat = Literal["nvfp4", "fp8", "none"]
-HeadKind = Literal["optimized", "full"]
+HeadKind = Literal["auto", "optimized", "full"]
 LengthPolicy = Literal["adaptive", "fixed"]
 
 CHOICES = {
@@ -40,7 +40,7 @@ class EngineOptions:
     draft_tokens: int | None = None
     draft_model: str | os.PathLike[str] | None = None
     draft_quantize: DraftFormat = "nvfp4"
-    proposal_head: HeadKind = "optimized"
+    proposal_head: HeadKind = "auto"
     spec_length_policy: LengthPolicy = "adaptive"
     copy_drafts: bool | None = None  # unless `spec` names a drafter
 

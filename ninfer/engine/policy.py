@@ -6,6 +6,7 @@ from itertools import accumulate
 from operator import mul
 from weakref import WeakKeyDictionary
 
+from ..models.speculation import LEAST_MATCH_ALONE, LEAST_MATCH_BESIDE_DRAFTER
 from .costs import RoundCosts
 from .scheduler import PLAIN, Lane, Limits, RoundKind
 from .shapes import Shape, decode_shape, decode_shapes, offered_kinds
@@ -13,7 +14,6 @@ from .shapes import Shape, decode_shape, decode_shapes, offered_kinds
 _MEMORY = 0.92  # what is left of a round's evidence after the next round
 _FIRST_RATE, _FIRST_WEIGHT = 0.7, 2.0
 _BORROWED_WEIGHT = 1.5
-_MATCH_ALONE, _MATCH_BESIDE_DRAFTER = 3, 8  # from these lengths on, the workspace's rounds copy
 # The share of the time that probes may add. It halves with each one that fails.
 _MOST_PROBING, _LEAST_PROBING = 0.04, 0.005
 
@@ -52,7 +52,9 @@ class AdaptivePolicy:
         }
         self._costs = RoundCosts(decode_shapes(limits), measured)
         self._positions = limits.width - 1
-        self._least_match = _MATCH_BESIDE_DRAFTER if any(kind.drafts for kind in limits.kinds) else _MATCH_ALONE
+        self._least_match = (
+            LEAST_MATCH_BESIDE_DRAFTER if any(kind.drafts for kind in limits.kinds) else LEAST_MATCH_ALONE
+        )
         self._acceptances: WeakKeyDictionary[Lane, tuple[Acceptance, Acceptance]] = WeakKeyDictionary()
         self._in_flight: deque[tuple[RoundKind, Sequence[Lane], list[bool]]] = deque()
         self._previous_lanes: Sequence[Lane] = ()

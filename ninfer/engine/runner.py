@@ -10,9 +10,11 @@ from functools import lru_cache
 import numpy as np
 
 from ..backend.device import Event
-from ..backend.operands import LANE, MAX_WIDTH, OUTPUT_RING, SEQUENCE
+from ..backend.operands import IN_PROMPT, LANE, MAX_WIDTH, OUTPUT_RING, SEQUENCE
 from ..backend.program import Program
+from .guidance import Guidance
 from .job import Job
+from .request import Odds
 from .scheduler import Draw, Lane, Step
 from .shapes import Shape, decode_shape, decode_shapes, prefill_shape, typical_prefill_shapes
 from .workspace import Workspace
@@ -33,6 +35,8 @@ class Runner:
         self._outputs = workspace.lanes.outputs.host_array()
         self._rounds = workspace.lanes.rounds.host_array()
         self._copy_lengths = workspace.lanes.copy_lengths.host_array()
+        self._odds = workspace.odds.host_array()
+        self.guidance = Guidance(workspace)
         self._timed = len(workspace.limits.kinds) > 1  # only a choice needs costs
         self._idle_events = [(Event(workspace.device), Event(workspace.device)) for _ in range(_MOST_IN_FLIGHT)]
         self._in_flight: deque[tuple[Step, Event, Event]] = deque()
@@ -40,14 +44,14 @@ class Runner:
         self._spans: list[tuple[int, int]] = []
 
     @property
-    def busy(self) -> bool:
-        return bool(self._in_flight)
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
 
     @property
     def has_room(self) -> bool:
         """Queued steps hide Python's delays, but hold up newcomers. Only a GPU's decode rounds are worth a third."""
         short = self._workspace.device.is_gpu and all(step.decode for step, _, _ in self._in_flight)
-        return len(self._in_flight) < (_MOST_IN_FLIGHT if short else 2)
+        return not self.guidance.owes_masks and len(self._in_flight) < (_MOST_IN_FLIGHT if short else 2)
 
     def warm_up(self) -> None:
         """Runs batches of nothing but padding, so that a GPU has loaded its kernels before the first request."""
@@ -78,6 +82,7 @@ class Runner:
             self._workspace.page_tables[slot][first : first + len(pages)].upload(pages)
         if step.spans != self._spans:
             self._upload_spans(step.spans)
+        self.guidance.before_launch(step)
         program = self._program_for(step)
         start, end = self._idle_events.pop()
         if self._timed:
@@ -89,6 +94,7 @@ class Runner:
         """Waits for the oldest step, and returns it with its draws and, if steps are timed, its seconds."""
         step, start, end = self._in_flight.popleft()
         end.wait()
+        self.guidance.check()
         self._idle_events.append((start, end))
         draws = [self._read_draw(lane, wide=step.kind.width > 1) for lane in step.draws]
         if head := self._workspace.speculation.head:
@@ -102,8 +108,16 @@ class Runner:
         """The job has had every earlier draw, so this one starts at its end. For a lane that has left, it is stale."""
         slot, first = lane.slot, lane.job.length
         produced, drafted, _ = self._rounds.item(slot, first % OUTPUT_RING) if wide else (1, 0, 0)
-        tokens = [self._outputs.item(slot, position % OUTPUT_RING) for position in range(first, first + produced)]
-        return Draw(tokens, drafted, self._copy_lengths.item(slot))
+        places = [position % OUTPUT_RING for position in range(first, first + produced)]
+        tokens = [self._outputs.item(slot, place) for place in places]
+        listed = lane.job.top_logprobs
+        odds = [] if listed is None else [self._read_odds(slot, place, listed) for place in places]
+        return Draw(tokens, drafted, self._copy_lengths.item(slot), odds)
+
+    def _read_odds(self, slot: int, place: int, listed: int) -> Odds:
+        drawn, tokens, logprobs = self._odds.item(slot, place)
+        count = min(listed, self._workspace.lanes.counts.shape[1])
+        return Odds(drawn, list(zip(tokens[:count].tolist(), logprobs[:count].tolist(), strict=True)))
 
     def _finished(self, shape: Shape, capture: bool = False) -> Program:
         return self._workspace.record(shape).finish(self._workspace.scratch, capture=capture)
@@ -121,15 +135,25 @@ class Runner:
         lanes.histories[slot][: job.length].upload(np.concatenate([job.prompt, output]))
         if head := self._workspace.speculation.head:
             head.include(job.prompt, self._workspace.scratch)
-        if job.output:
-            lanes.counts[slot].upload(np.bincount(output, minlength=token_count))
+        repeats_matter = sampling.repetition_penalty != 1
+        if job.output or repeats_matter:
+            counts = np.bincount(output, minlength=token_count)
+            counts[job.prompt] |= IN_PROMPT
+            lanes.counts[slot].upload(counts)
         else:
             lanes.counts[slot].fill_bytes(0)
+        if sampling.logit_bias:
+            biases = np.zeros(token_count, np.float32)
+            biases[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+            lanes.biases[slot].upload(biases)
         fields = vars(sampling) | {
             "known": job.length,
             "limit": job.final_length,
             "seed": sampling.seed % 2**64,
             "top_k": sampling.top_k if 0 < sampling.top_k < token_count else 0,
+            "repetition_penalty": sampling.repetition_penalty if repeats_matter else 0,
+            "biased": bool(sampling.logit_bias),
+            "odds": 0 if job.top_logprobs is None else 1 + job.top_logprobs,
         }
         lanes.lanes[slot].upload(np.array(tuple(fields.get(name, 0) for name in LANE.names or ()), LANE))
 

@@ -6,14 +6,18 @@ taken as if every one were. The device takes work in order, so whatever a lane g
 next step.
 """
 
+from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from ..cache.pool import PagePool, pages_for
 from .job import Job
-from .request import Update
+from .request import Odds, Update
+
+_PRIORITY = attrgetter("priority")
 
 
 class RoundKind(NamedTuple):
@@ -76,6 +80,7 @@ class Draw(NamedTuple):
     tokens: Sequence[int]  # the accepted drafts and one more
     drafted: int = 0
     copy_length: int = 0
+    odds: Sequence[Odds] = ()
 
 
 class Policy(Protocol):
@@ -98,7 +103,7 @@ class Scheduler:
         self._decode_is_due = False
 
     def add(self, job: Job) -> None:
-        self.waiting.append(job)
+        insort_right(self.waiting, job, key=_PRIORITY)
 
     def remove(self, job: Job) -> None:
         if lane := self.running.pop(job, None):
@@ -143,7 +148,7 @@ class Scheduler:
             lane.unverified -= step.kind.width - 1
             lane.known += len(draw.tokens) - 1
             lane.processed += len(draw.tokens) - 1
-            update = lane.job.accept(draw.tokens, draw.drafted)
+            update = lane.job.accept(draw.tokens, draw.drafted, draw.odds)
             updates.append((lane.job, update))
             if update.finish:
                 self.remove(lane.job)
@@ -168,7 +173,7 @@ class Scheduler:
                 else:
                     youngest = next(other.job for other in reversed(self.running.values()) if other.pages)
                     self.remove(youngest)
-                    self.waiting.appendleft(youngest)
+                    insort_left(self.waiting, youngest, key=_PRIORITY)
 
     def _admit(self) -> None:
         while self.waiting and self._free_slots:

@@ -78,7 +78,8 @@ def with_drafter(
         kinds += [PLAIN, *(RoundKind(count + 1, count) for count in _DRAFTER_COUNTS if count < most)]
         kinds += _copy_kinds(_MOST_COPIES) if options.copies else []
 
-    if options.proposal_head == "full":
+    # A block drafter reads the head once a round, and loses the rest of its block with each token that a list lacks.
+    if options.proposal_head == "full" or (options.proposal_head == "auto" and source):
         head = ProposalHead.full(target)
     else:
         head = ProposalHead.shortlist(target, loader, token_count, quantize)

@@ -5,22 +5,25 @@ import numpy as np
 from ..backend import ops
 from ..backend.device import Device
 from ..backend.memory import Arena
-from ..backend.operands import LANE, OUTPUT_RING, ROUND, ROW, SEQUENCE, Batch, Lanes
+from ..backend.operands import LANE, ODDS, OUTPUT_RING, ROUND, ROW, SEQUENCE, SIGNAL, Batch, Lanes, Masks
 from ..backend.program import Program
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
 from ..models.decoder import Decoder
 from ..models.drafter import Drafting, Room, Stateful
 from ..models.layers import State
-from ..models.speculation import NO_SPECULATION, Speculation
+from ..models.speculation import (
+    LEAST_AGREED_MATCH,
+    LEAST_MATCH_ALONE,
+    LEAST_MATCH_BESIDE_DRAFTER,
+    NO_SPECULATION,
+    Speculation,
+)
 from ..weights.loader import STAGING_BYTES
 from .scheduler import Limits
 from .shapes import Shape, decode_shapes, typical_prefill_shapes
 
-# The matches that are worth copying from. One that displaces a drafter's guesses must be long, or begin as they do.
-_LEAST_MATCH_ALONE = 3
-_LEAST_MATCH_BESIDE_DRAFTER = 8
-_LEAST_AGREED_MATCH = 4
+MASK_TIMEOUT_SECONDS = 60.0
 
 
 class Workspace:
@@ -63,6 +66,15 @@ class Workspace:
             outputs=self._mapped.reserve((limits.lanes, OUTPUT_RING), np.int32),
             rounds=self._mapped.reserve((limits.lanes, OUTPUT_RING), ROUND),
             copy_lengths=self._mapped.reserve((limits.lanes,), np.int32),
+            biases=arena.reserve((limits.lanes, token_count), np.float32),
+        )
+        self.odds = self._mapped.reserve((limits.lanes, OUTPUT_RING), ODDS)
+        self.shown_rows = self._mapped.reserve((limits.lanes * width,), ROW)
+        self.signal = self._mapped.reserve((1,), SIGNAL)
+        self.masks = Masks(
+            enabled=arena.reserve((1,), np.int32),
+            rows=self._mapped.reserve((limits.lanes,), np.uint32),
+            bits=self._mapped.reserve((limits.lanes, width, -(-token_count // 32)), np.uint32),
         )
 
         self.drafting: Drafting | None = None
@@ -84,7 +96,11 @@ class Workspace:
         program, drafting = Program(self.device), self.drafting
         batch = self._open(program, shape)
         logits = self.model.record(program, batch, self.activations, self._states, drafting.tap if drafting else None)
+        if shape.width:
+            ops.wait(program, self.signal, MASK_TIMEOUT_SECONDS, self.masks.enabled)
+        ops.mask(program, batch, logits, self.masks, self.lanes.counts.shape[1])
         ops.sample(program, batch, logits, self.lanes)
+        ops.find_odds(program, batch, logits, self.lanes, self.odds)
         if self.speculation.copies:
             ops.find_copy(program, batch, self.lanes)
         if drafting:
@@ -103,8 +119,11 @@ class Workspace:
             assert self.drafting, "there is no drafter"
             self.drafting.draft(program, members, shape.drafts)
         if self.speculation.copies and shape.width > 1:
-            least = _LEAST_MATCH_BESIDE_DRAFTER if self.drafting else _LEAST_MATCH_ALONE
-            ops.copy_draft(program, batch, self.lanes, least_length=least, least_agreed_length=_LEAST_AGREED_MATCH)
+            least = LEAST_MATCH_BESIDE_DRAFTER if self.drafting else LEAST_MATCH_ALONE
+            ops.copy_draft(program, batch, self.lanes, least_length=least, least_agreed_length=LEAST_AGREED_MATCH)
         batch = Batch(self._round_sequences[: shape.sequences], rows, self.page_tables, shape.width)
-        ops.begin_step(program, batch, self.lanes, members=members)
+        ops.begin_step(
+            program, batch, self.lanes, members=members, shown_rows=self.shown_rows if shape.width > 1 else None
+        )
+        ops.post(program, self.signal, self.masks.enabled)
         return batch

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 from .drafter import Drafter
 from .proposal import ProposalHead
 
+# The matches that are worth copying from. One that displaces a drafter's guesses must be long, or begin as they do.
+LEAST_MATCH_ALONE = 3
+LEAST_MATCH_BESIDE_DRAFTER = 8
+LEAST_AGREED_MATCH = 4
+
 
 @dataclass(frozen=True)
 class Speculation:

@@ -111,14 +111,7 @@ def test_quantized_drafters_keep_95_percent_of_the_tokens_a_round(speculate, cas
     assert expected_rounds(cases, name).sum() / rounds.sum() >= 0.95
 
 
-@pytest.mark.parametrize(
-    ("name", "primed"),
-    [
-        ("mtp-3", False),
-        *(pytest.param(name, False, marks=pytest.mark.xfail(reason="keeps only 78-90%")) for name in DRAFTERS[1:]),
-        *((name, True) for name in DRAFTERS),
-    ],
-)
+@pytest.mark.parametrize(("name", "primed"), [("mtp-3", False), *((name, True) for name in DRAFTERS)])
 def test_the_shortlist_keeps_95_percent_of_the_tokens_a_round(speculate, cases, name, primed):
     """Every token that it lacks ends a round. Long blocks keep that much only once it has met the replies' words."""
     _, rounds = speculate(name, quantize=Format.NVFP4, shortlist=True, primed=primed)

@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from ninfer.backend.operands import LANE, MAX_WIDTH, OUTPUT_RING, ROUND, Lanes
+from ninfer.backend.operands import IN_PROMPT, LANE, MAX_WIDTH, OUTPUT_RING, ROUND, Lanes
 
 from .compare import assert_same_bits, poison
 from .reference import random_bits
@@ -43,6 +43,7 @@ class Slots:
         self.histories = np.where(known, np.random.default_rng(1).integers(0, tokens, known.shape, np.int32), -1)
         self.counts = np.zeros((layout.slot_count, tokens), np.int32)
         self.counts[layout.slots] = counts
+        self.biases = poison(self.counts.shape, np.float32)
         self.outputs = poison((layout.slot_count, OUTPUT_RING), np.int32)
         self.rounds = poison((layout.slot_count, OUTPUT_RING), ROUND)
         self.copy_lengths = poison((layout.slot_count,), np.int32)
@@ -54,6 +55,7 @@ class Slots:
         return Lanes(
             *(rig.variable(array.copy()) for array in (self.lanes, self.histories, self.counts)),
             *(rig.variable(array.copy(), mapped=True) for array in (self.outputs, self.rounds, self.copy_lengths)),
+            rig.input(self.biases),
         )
 
     def check(self, lanes):
@@ -94,10 +96,12 @@ class Slots:
         """`earlier` are tokens that count as generated too. Unused columns get -inf."""
         lane, counts = self.lanes[slot], self.counts[slot].copy()
         np.add.at(counts, list(earlier), 1)
-        penalties = (counts > 0) * lane["presence_penalty"] + counts * lane["frequency_penalty"]
-        if column_tokens is None:
-            return logits - penalties
-        return np.where(column_tokens < 0, -np.inf, logits - penalties[column_tokens])
+        tokens = np.arange(len(logits)) if column_tokens is None else column_tokens
+        seen, generated = counts[tokens] > 0, counts[tokens] % IN_PROMPT
+        logits = logits.astype(np.float64) + (self.biases[slot, tokens] if lane["biased"] else 0)
+        logits = logits / np.float64(lane["repetition_penalty"] or 1) ** (seen * np.sign(logits))
+        penalties = (generated > 0) * lane["presence_penalty"] + generated * lane["frequency_penalty"]
+        return np.where(tokens < 0, -np.inf, logits - penalties)
 
     def scores(self, slot, logits, earlier=(), column_tokens=None):
         """The logits over the temperature, with -inf for the columns that the lane's filters drop."""
