@@ -4,12 +4,13 @@ import os
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from .chat.reply import Delta, Reply
-from .chat.request import ChatOptions, ChatRequest, Message, Tool
+from .chat.request import ChatOptions, ChatRequest, Constraint, ConstraintKind, Message, Tool, ToolChoice
 from .chat.service import ChatService
 from .engine.options import EngineOptions
+from .errors import RequestError
 
 
 class Engine:
@@ -33,9 +34,14 @@ class Engine:
     def chat(self, messages: str | Sequence[Message], *, tools: Sequence[Tool] | None = None, **options: Any) -> Reply:
         """Wait for the whole reply.
 
-        `messages` and `tools` have OpenAI's shape, and a string is one user message. `options` are `max_tokens`,
-        `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`, `frequency_penalty`, `seed`, `stop`,
-        `enable_thinking`, `preserve_thinking` and `reasoning_effort`.
+        `messages` and `tools` have OpenAI's shape, and a string is one user message. `options` are:
+
+        - limits: `max_tokens`, `min_tokens`, `stop`, `ignore_eos`, `priority`
+        - sampling: `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`, `frequency_penalty`,
+          `repetition_penalty`, `logit_bias`, `seed`, `top_logprobs`
+        - thinking: `enable_thinking`, `preserve_thinking`, `reasoning_effort`, `thinking_budget`
+        - tools: `tool_choice` ("auto", "none", "required" or a tool's name), `parallel_tool_calls`
+        - at most one constraint on the answer: `json_object=True`, `json_schema`, `regex`, `choice`, `grammar`
         """
         with closing(self.stream(messages, tools=tools, **options)) as deltas:
             return next(delta.reply for delta in deltas if delta.reply)
@@ -73,4 +79,23 @@ class Engine:
 def _request(messages: str | Sequence[Message], tools: Sequence[Tool] | None, options: dict[str, Any]) -> ChatRequest:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    return ChatRequest(messages, tools, ChatOptions(**options))
+    choice = _tool_choice(options.pop("tool_choice", "auto"), options.pop("parallel_tool_calls", True))
+    constraint = _constraint({kind: options.pop(kind, None) for kind in get_args(ConstraintKind)})
+    return ChatRequest(messages, tools, ChatOptions(**options), choice, constraint)
+
+
+def _tool_choice(choice: object, parallel: object) -> ToolChoice:
+    if not isinstance(choice, str):
+        raise RequestError("tool_choice must be auto, none, required or the name of a tool", "tool_choice")
+    if not isinstance(parallel, bool):
+        raise RequestError("parallel_tool_calls must be true or false", "parallel_tool_calls")
+    modes: tuple[Literal["auto", "none", "required"], ...] = ("auto", "none", "required")
+    named = ToolChoice("required", (choice,), parallel=False)
+    return next((ToolChoice(mode, parallel=parallel) for mode in modes if mode == choice), named)
+
+
+def _constraint(values: dict[ConstraintKind, Any]) -> Constraint | None:
+    given = [kind for kind, value in values.items() if value is not None and (kind != "json_object" or value)]
+    if len(given) > 1:
+        raise RequestError(f"{given[1]} cannot be given with {given[0]}", given[1])
+    return next((Constraint(kind, None if kind == "json_object" else values[kind], kind) for kind in given), None)

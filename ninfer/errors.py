@@ -28,7 +28,7 @@ class RequestError(NInferError, ValueError):
         return type(self), (str(self), self.field, self.code)
 
 
-class ContextOverflow(RequestError):  # noqa: N818
+class ContextOverflow(RequestError):
     """The prompt leaves no room for a reply. Of a huge prompt, `tokens` is only as many as were counted."""
 
     def __init__(self, tokens: int, limit: int, field: str | None = "messages") -> None:

@@ -8,6 +8,7 @@ import pytest
 
 import ninfer
 from tests.chat.fakes import ScriptedCore, scripted, user, write_checkpoint
+from tests.chat.scripted import xml_call
 
 
 @pytest.fixture
@@ -102,7 +103,9 @@ def test_the_trained_model_gives_its_expected_tokens(test_data, trained, callers
     for case, reply in zip(cases, replies, strict=True):
         assert (reply.prompt_ids, reply.output_ids) == (case["prompt_ids"], case["output_ids"])
         reasoning, _, content = case["output_text"].removesuffix("<|im_end|>").rpartition("\n</think>\n\n")
-        assert (reply.reasoning, reply.content, reply.finish_reason) == (reasoning, content, "stop")
+        calls = [xml_call(call.name, **json.loads(call.arguments)) for call in reply.tool_calls]
+        assert (reply.reasoning, reply.content + "\n".join(calls)) == (reasoning, content)
+        assert reply.finish_reason == ("tool_calls" if "<tool_call>" in content else "stop")
 
 
 def test_a_seed_repeats_a_sampled_reply(trained):

@@ -39,6 +39,8 @@ class ModelDefaults:
             presence_penalty=chosen.presence_penalty or 0.0,
             frequency_penalty=chosen.frequency_penalty or 0.0,
             seed=secrets.randbits(64) if chosen.seed is None else chosen.seed % 2**64,
+            repetition_penalty=chosen.repetition_penalty or 1.0,
+            logit_bias=chosen.logit_bias or None,
         )
 
 
@@ -61,6 +63,7 @@ def _presets(config: Mapping[str, Any], files: TextFiles) -> tuple[ChatOptions, 
 
 def _generation_defaults(generation: Mapping[str, Any]) -> ChatOptions:
     try:
-        return ChatOptions(**{name: generation.get(name) for name in ("temperature", "top_k", "top_p", "min_p")})
+        names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        return ChatOptions(**{name: generation.get(name) for name in names})
     except RequestError as error:
         raise ModelError(f"generation_config.json is invalid: {error}") from None

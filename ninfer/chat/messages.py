@@ -1,31 +1,66 @@
-"""Checks a caller's messages and tools, and copies them into the shape that templates expect, with all text escaped."""
+"""Checks a caller's messages and tools, and copies them into the shape that templates expect, with all text escaped.
+
+Only what no client would send is refused. A client replays its history with every request, so to refuse anything that
+can get into a history is to end that conversation for good.
+"""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..errors import RequestError
+from .calls.loose_json import mended
 from .request import Message, Tool
 from .tokenizer import Tokenizer
 
 MAX_DEPTH = 100
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_MEDIA_PARTS = ("image", "image_url", "video", "video_url")
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
+    **dict.fromkeys(("file", "input_file", "document"), "file"),
+}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """JavaScript clients that shorten a text can cut a character in half."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 class Cleaner:
-    """Every method takes a value and its `field`, the path such as `messages[2].content` that an error names."""
+    """For one request. Methods take a value and its `field`: the path, such as `tools[2].type`, that errors name."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, tools: object) -> None:
         self._tokenizer = tokenizer
+        declared = _objects(tools, "tools")
+        cleaned = [(tool, self._tool(tool, field)) for tool, field in declared]
+        # With no tool at the prompt's head, the template would not say how to call one.
+        listed = [clean for tool, clean in cleaned if not tool.get("defer_loading")]
+        self.listed_tools: list[Tool] | None = listed or [clean for _, clean in cleaned] or None
+        self._definitions = {tool["function"]["name"]: clean for tool, clean in cleaned}
 
     def messages(self, value: object, field: str = "messages") -> list[Message]:
         if not isinstance(value, list | tuple) or not value:
             raise _must_be(field, "a list of at least one message")
-        return [self._message(*item) for item in _objects(value, field)]
-
-    def tools(self, value: object, field: str = "tools") -> list[Tool] | None:
-        return [self._tool(*item) for item in _objects(value, field)] or None
+        items = _objects(value, field)
+        messages = [self._message(*item) for item in items]
+        turns = [index for index, message in enumerate(messages) if message["role"] != "system"]
+        # Some clients pass on a tool's image in a user message, right after the tool's result.
+        roles = [messages[index]["role"] for index in turns[-2:]]
+        if roles[-1:] == ["user"] and roles != ["tool", "user"]:
+            _refuse_media(*items[turns[-1]])
+        return messages
 
     def _message(self, message: Message, field: str) -> Message:
         role = message.get("role")
@@ -33,91 +68,123 @@ class Cleaner:
             raise _must_be(f"{field}.role", f"one of {', '.join(_ROLES)}")
         if role == "assistant":
             return self._assistant(message, field)
-        content = self._text(_joined(message.get("content"), f"{field}.content"), f"{field}.content")
-        return {"role": _ROLES[role], "content": content, **self._optional(message, field, "name", "tool_call_id")}
+        content = message.get("content")
+        if _ROLES[role] == "tool" and not _is_text_or_parts(content):
+            content = json.dumps(self._json(content, f"{field}.content", escape=False), ensure_ascii=False)
+        text = self._content(content, f"{field}.content")
+        return {"role": _ROLES[role], "content": text, **self._optional(message, field, "name", "tool_call_id")}
 
     def _assistant(self, message: Message, field: str) -> Message:
         """The model wrote this text, so its tags go back in as the tokens that they came out as."""
-        content = "" if message.get("content") is None else _joined(message["content"], f"{field}.content")
-        clean: dict[str, Any] = {"role": "assistant", "content": self._text(content, f"{field}.content", markup=True)}
+        content = self._content(message.get("content"), f"{field}.content", markup=True)
+        clean: dict[str, Any] = {"role": "assistant", "content": content}
         for key in ("reasoning", "reasoning_content"):
-            if message.get(key) is not None:
-                clean["reasoning_content"] = self._text(message[key], f"{field}.{key}", markup=True)
-        if calls := [self._call(*item) for item in _objects(message.get("tool_calls"), f"{field}.tool_calls")]:
-            clean["tool_calls"] = calls
-        return clean
+            if message.get(key) is not None and not clean.get("reasoning_content"):
+                clean["reasoning_content"] = self._content(message[key], f"{field}.{key}", markup=True)
+        calls = [self._call(*item) for item in _objects(message.get("tool_calls"), f"{field}.tool_calls")]
+        if message.get("function_call") and not calls:
+            calls = [self._call({"function": message["function_call"]}, f"{field}.function_call")]
+        return {**clean, "tool_calls": calls} if calls else clean
+
+    def _content(self, content: object, field: str, *, markup: bool = False) -> str:
+        """As one string, which every template can render."""
+        parts = [] if content is None else [content] if isinstance(content, str | Mapping) else content
+        if not isinstance(parts, list | tuple):
+            raise _must_be(field, "a string or a list of parts")
+        return "".join(self._part(part, f"{field}[{index}]", markup) for index, part in enumerate(parts))
+
+    def _part(self, part: object, field: str, markup: bool) -> str:
+        if isinstance(part, str):
+            return self._text(part, field, markup=markup)
+        if not isinstance(part, Mapping):
+            raise _must_be(field, "an object")
+        kind = str(part.get("type"))
+        if kind == "tool_reference" and (name := self._text(part.get("tool_name"), f"{field}.tool_name")):
+            return f"{json.dumps(self._definitions.get(part['tool_name'], name), ensure_ascii=False)}\n"
+        key = "refusal" if kind == "refusal" else "text"
+        if kind in ("text", "refusal") or isinstance(part.get(key), str):
+            return "" if part.get(key) is None else self._text(part[key], f"{field}.{key}", markup=markup)
+        # The model would learn to write a placeholder that it found in its own turns.
+        return "" if markup else f"[{_MEDIA.get(kind, 'content')} omitted: this model reads only text]"
 
     def _call(self, call: Mapping[str, Any], field: str) -> Mapping[str, Any]:
-        function = _function(call, field)
-        where = f"{field}.function.arguments"
-        arguments = function.get("arguments") or {}
-        if isinstance(arguments, str):
-            try:
-                arguments = json.loads(arguments)
-            except (ValueError, RecursionError):
-                arguments = None
-        if not isinstance(arguments, Mapping):
-            raise _must_be(where, "a JSON object", "invalid_tool_history")
-        name = self._text(function["name"], f"{field}.function.name")
-        clean = {"name": name, "arguments": self._json(arguments, where)}
-        return {**self._optional(call, field, "id"), "type": "function", "function": clean}
+        function = call.get("function")
+        if not isinstance(function, Mapping):
+            raise _must_be(f"{field}.function", "an object")
+        name = self._text(function.get("name") or "unknown", f"{field}.function.name")
+        given, where = function.get("arguments"), f"{field}.function.arguments"
+        try:
+            arguments = self._json(_as_object(given), where)
+        except RequestError:
+            arguments = {"input": self._text(given, where)}  # nested too deep to be anything but text
+        return {
+            **self._optional(call, field, "id"),
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
 
     def _tool(self, tool: Tool, field: str) -> Tool:
-        if not isinstance(_function(tool, field).get("parameters"), Mapping | None):
+        if tool.get("type", "function") != "function":
+            raise _must_be(f"{field}.type", "function")
+        function = tool.get("function")
+        if not isinstance(function, Mapping):
+            raise _must_be(f"{field}.function", "an object")
+        if not isinstance(function.get("name"), str) or not function["name"]:
+            raise _must_be(f"{field}.function.name", "a string that is not empty")
+        if not isinstance(function.get("parameters"), Mapping | None):
             raise _must_be(f"{field}.function.parameters", "a JSON Schema object")
-        clean: Tool = self._json(tool, field)
+        clean: Tool = self._json({key: value for key, value in tool.items() if key != "defer_loading"}, field)
         return clean
 
     def _optional(self, owner: Mapping[str, Any], field: str, *keys: str) -> dict[str, str]:
         return {key: self._text(owner[key], f"{field}.{key}") for key in keys if owner.get(key) is not None}
 
-    def _json(self, value: object, field: str, depth: int = 0) -> Any:
+    def _json(self, value: object, field: str, depth: int = 0, *, escape: bool = True) -> Any:
         if depth > MAX_DEPTH:
             raise _must_be(field, f"nested at most {MAX_DEPTH} deep")
         if isinstance(value, Mapping):
-            return {self._text(key, field): self._json(item, field, depth + 1) for key, item in value.items()}
+            return {
+                self._text(key, field, escape=escape): self._json(item, field, depth + 1, escape=escape)
+                for key, item in value.items()
+            }
         if isinstance(value, list | tuple):
-            return [self._json(item, field, depth + 1) for item in value]
-        return value if isinstance(value, int | float | None) else self._text(value, field)
+            return [self._json(item, field, depth + 1, escape=escape) for item in value]
+        return value if isinstance(value, int | float | None) else self._text(value, field, escape=escape)
 
-    def _text(self, value: object, field: str, *, markup: bool = False) -> str:
+    def _text(self, value: object, field: str, *, markup: bool = False, escape: bool = True) -> str:
         if not isinstance(value, str):
             raise _must_be(field, "a string")
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise _must_be(field, "valid Unicode") from None
-        return self._tokenizer.escape(value, keep_markup=markup)
+        return self._tokenizer.escape(well_formed(value), keep_markup=markup) if escape else value
 
 
-def _joined(content: object, field: str) -> str:
-    """Content as one string, which every template can render."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise _must_be(field, "a string or a list of text parts")
-    for part, where in _objects(content, field):
-        if part.get("type") != "text":
-            code = "vision_disabled" if part.get("type") in _MEDIA_PARTS else None
-            raise _must_be(f"{where}.type", "text: no other kind of content is supported", code)
-        if not isinstance(part.get("text"), str):
-            raise _must_be(f"{where}.text", "a string")
-    return "".join(part["text"] for part in content)
+def _as_object(arguments: object) -> Mapping[str, Any]:
+    """Templates go through a call's arguments by name."""
+    for _ in range(2):  # some clients encode them twice
+        if isinstance(arguments, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(arguments)
+    if isinstance(arguments, str) and arguments.lstrip().startswith("{"):
+        arguments = mended(arguments)
+    if isinstance(arguments, Mapping):
+        return arguments
+    return {} if arguments in (None, "", []) else {"input": arguments}
 
 
-def _function(owner: Mapping[str, Any], field: str) -> Mapping[str, Any]:
-    """The named function inside a tool or a tool call."""
-    if owner.get("type", "function") != "function":
-        raise _must_be(f"{field}.type", "function")
-    function = owner.get("function")
-    if not isinstance(function, Mapping):
-        raise _must_be(f"{field}.function", "an object")
-    if not isinstance(function.get("name"), str) or not function["name"]:
-        raise _must_be(f"{field}.function.name", "a string that is not empty")
-    return function
+def _is_text_or_parts(content: object) -> bool:
+    parts = content if isinstance(content, list | tuple) else [content]
+    return content is None or all(isinstance(p, str) or (isinstance(p, Mapping) and "type" in p) for p in parts)
 
 
-def _objects(value: object, field: str) -> list[tuple[Mapping[str, Any], str]]:
+def _refuse_media(message: Message, field: str) -> None:
+    """An answer about an image that the model never saw would mislead, and the user can still take this one back."""
+    content = message.get("content")
+    for index, part in enumerate(content if isinstance(content, list | tuple) else [content]):
+        if isinstance(part, Mapping) and (kind := _MEDIA.get(str(part.get("type")))):
+            code = "vision_disabled" if kind in ("image", "video") else "unsupported_value"
+            raise _must_be(f"{field}.content[{index}].type", f"text: {kind} input is not supported", code)
+
+
+def _objects(value: object, field: str) -> Sequence[tuple[Mapping[str, Any], str]]:
     """The items of an optional list of objects, each with its own field."""
     if not isinstance(value, list | tuple | None):
         raise _must_be(field, "a list")

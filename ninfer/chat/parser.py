@@ -1,91 +1,177 @@
-"""Turns the engine's updates into deltas. It does no I/O, and how tokens are grouped never changes the text."""
+"""Turns the engine's updates into deltas. It does no I/O, and how tokens are grouped never changes the reply."""
 
 import codecs
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ..engine.request import Update
+from ..engine.request import Odds, Update
 from ..errors import NInferError
+from .calls.forms import CALL, END_CALL
+from .calls.splitter import CallSplitter, Piece
 from .prompt import END_THINK, THINK, Prompt
-from .reply import Delta, Reply
+from .reply import Delta, Logprob, Reply
 from .stops import StopFilter
+from .thoughts import Thoughts
 from .tokenizer import Tokenizer
+from .transcript import Transcript
 
 
 class ReplyParser:
-    """Reasoning is what lies between <think> and </think>, less the newlines that frame the tags."""
+    """Reasoning is what lies between <think> and </think>, less the newlines that frame the tags.
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, stop_tokens: frozenset[int], stops: Sequence[str]) -> None:
-        self._bytes_of = tokenizer.bytes_of
+    Calls are looked for if the prompt offers tools. A `constrained` reply is either calls or an answer, so there a tag
+    inside the answer is part of it.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Prompt,
+        stop_tokens: frozenset[int],
+        stops: Sequence[str] = (),
+        *,
+        constrained: bool = False,
+    ) -> None:
+        self.output_ids: list[int] = []
+        self.ended = False  # by the engine or by a stop string
+        self._tokenizer = tokenizer
         self._think, self._end_think = tokenizer.id_of(THINK), tokenizer.id_of(END_THINK)
+        self._call = tokenizer.id_of(CALL) if prompt.tools else None
+        self._end_call = tokenizer.id_of(END_CALL) if prompt.tools else None
         self._prompt = prompt
         self._stop_tokens = stop_tokens
+        self._constrained = constrained
         self._stops = StopFilter(stops)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        self._thinking = prompt.reasoning == "open" and self._end_think is not None
-        self._after_tag = self._thinking
-        self._newlines = ""  # the end of the reasoning so far, which </think> would make framing
-        self._ids: list[int] = []
+        self._thoughts = Thoughts(prompt.tools) if prompt.reasoning == "open" and self._end_think is not None else None
+        self._splitter = CallSplitter(prompt.tools) if prompt.tools else None
+        self._transcript = Transcript()
+        self._after_reasoning = self._calling = self._cut = False
         self._reasoning_tokens = self._drafted = self._accepted = 0
-        self._reasoning: list[str] = []
-        self._content: list[str] = []
+        self._seconds = self._earlier_seconds = (0.0, 0.0)
 
-    def feed(self, update: Update) -> Delta:
-        """The delta has a `reply` once the update is the last or a stop string has matched. Feed no more then."""
+    @property
+    def unanswered(self) -> bool:
+        """The model ended its turn inside the reasoning, and made no call there."""
+        return self._thoughts is not None and not self._calling and bool(self._stop_tokens & {*self.output_ids[-1:]})
+
+    def feed(self, update: Update) -> list[Delta]:
+        """Feed no more once it has `ended`, except after `close_reasoning`."""
         if update.finish in ("error", "cancelled"):
             raise update.error or NInferError("the engine is closed")
-        old_reasoning, old_content = len(self._reasoning), len(self._content)
         self._drafted += update.drafted
+        self._seconds = update.prompt_seconds, update.decode_seconds
         for index, token in enumerate(update.tokens):
             self._accepted += index < update.accepted
-            self._read(token)
+            self._read(token, update.odds[index] if update.odds else None)
             if self._stops.matched:
                 break
-        reply = self._finish(update) if update.finish or self._stops.matched else None
-        reasoning, content = "".join(self._reasoning[old_reasoning:]), "".join(self._content[old_content:])
-        return Delta(reasoning=reasoning, content=content, reply=reply)
+        if update.finish and not self._stops.matched:
+            self._cut = update.finish == "length"
+            self._finish()
+        self.ended = bool(update.finish or self._stops.matched)
+        return self._transcript.take()
 
-    def _read(self, token: int) -> None:
-        self._ids.append(token)
-        if token in self._stop_tokens:
-            return
-        opens = token == self._think and len(self._ids) == 1 and self._prompt.reasoning is None
-        self._reasoning_tokens += self._thinking or opens
-        if opens or (self._thinking and token == self._end_think):
-            self._flush()
-            self._thinking, self._after_tag = opens, True
-        else:
-            self._write(self._utf8.decode(self._bytes_of(token)))
+    def close_reasoning(self, tokens: Sequence[int]) -> None:
+        """Puts `tokens` in place of the end of an `unanswered` turn. The updates of another run will follow."""
+        self.output_ids.pop()
+        self.ended, self._earlier_seconds = False, self._seconds
+        for token in tokens:
+            self._read(token, None)
 
-    def _write(self, text: str) -> None:
-        if self._after_tag:
-            text = text.lstrip("\n")
-            self._after_tag = not text
-        if self._thinking:
-            text = self._newlines + text
-            body = text.rstrip("\n")
-            self._newlines = text[len(body) :]
-            self._reasoning.append(body)
-        else:
-            self._content.append(self._stops.feed(text))
-
-    def _flush(self) -> None:
-        """A character that was cut short becomes U+FFFD."""
-        self._write(self._utf8.decode(b"", final=True))
-
-    def _finish(self, update: Update) -> Reply:
-        if not self._stops.matched:
-            self._flush()
-            self._content.append(self._stops.held)
+    def reply(self) -> Reply:
+        calls = self._transcript.calls
+        ran_out = self._cut or not all(call.complete for call in calls)
+        prompt_seconds, decode_seconds = self._seconds
+        if any(self._earlier_seconds):
+            prompt_seconds, decode_seconds = self._earlier_seconds[0], self._earlier_seconds[1] + sum(self._seconds)
         return Reply(
-            content="".join(self._content),
-            reasoning="".join(self._reasoning),
-            finish_reason="stop" if self._stops.matched or update.finish == "stop" else "length",
+            content=self._transcript.content,
+            reasoning=self._transcript.reasoning,
+            finish_reason="length" if ran_out else "tool_calls" if calls else "stop",
             stop_string=self._stops.matched,
             prompt_ids=self._prompt.ids,
-            output_ids=self._ids,
+            output_ids=self.output_ids,
             reasoning_tokens=self._reasoning_tokens,
-            prompt_seconds=update.prompt_seconds,
-            decode_seconds=update.decode_seconds,
+            prompt_seconds=prompt_seconds,
+            decode_seconds=decode_seconds,
             draft_n=self._drafted,
             draft_n_accepted=self._accepted,
+            tool_calls=calls,
+            logprobs=tuple(self._transcript.logprobs),
         )
+
+    def _read(self, token: int, odds: Odds | None) -> None:
+        self.output_ids.append(token)
+        if token in self._stop_tokens:
+            return
+        if token == self._think and len(self.output_ids) == 1 and self._prompt.reasoning is None:
+            self._thoughts = Thoughts(self._prompt.tools)
+            self._reasoning_tokens += 1
+        elif self._thoughts:
+            self._reasoning_tokens += 1
+            self._read_reasoning(self._thoughts, token)
+        else:
+            self._write(self._decode(token), opens_call=token == self._call)
+            if odds and not self._after_reasoning:
+                best = tuple(self._logprob(*entry) for entry in odds.best)
+                self._transcript.add_logprob(replace(self._logprob(token, odds.drawn), top=best))
+
+    def _read_reasoning(self, thoughts: Thoughts, token: int) -> None:
+        if token == self._end_think:
+            self._transcript.add_reasoning(thoughts.feed(self._flush()) + thoughts.release())
+            self._thoughts, self._after_reasoning = None, True
+        else:
+            text = self._decode(token)
+            if token == self._call:
+                self._transcript.add_reasoning(thoughts.feed(text.removesuffix(CALL)))
+                text = CALL
+            self._transcript.add_reasoning(thoughts.feed(text, opens_call=token == self._call))
+
+    def _write(self, text: str, *, opens_call: bool = False) -> None:
+        if opens_call and text != CALL:  # it follows a character that was cut short
+            self._write(text.removesuffix(CALL))
+            text = CALL
+        if self._after_reasoning:
+            text = text.lstrip("\n")
+            self._after_reasoning = not text
+        if self._splitter and self._constrained and text.strip() and not (opens_call or self._calling):
+            self._record(self._splitter.finish(cut=True))
+            self._splitter = None
+        self._calling = self._calling or opens_call
+        self._record(self._splitter.feed(text, opens=opens_call) if self._splitter else [text])
+
+    def _record(self, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            if self._stops.matched:
+                return
+            if isinstance(piece, str):
+                self._transcript.add_content(self._stops.feed(piece))
+            else:
+                self._transcript.add_content(self._stops.release())
+                self._transcript.add_call(piece)
+
+    def _finish(self) -> None:
+        if self._thoughts:
+            self._transcript.add_reasoning(self._thoughts.feed(self._flush()))
+            calls = [] if self._cut else self._thoughts.final_calls()
+            self._calling = bool(calls)
+            self._transcript.add_reasoning(self._thoughts.release())
+            self._record(calls)
+            return
+        self._write(self._flush())
+        if self._splitter:
+            self._record(self._splitter.finish(cut=self._cut))
+        self._transcript.add_content(self._stops.release())
+
+    def _decode(self, token: int) -> str:
+        if token in (self._call, self._end_call):  # a tokenizer may flag them as special, and so as silent
+            return self._flush() + (CALL if token == self._call else END_CALL)
+        return self._utf8.decode(self._tokenizer.bytes_of(token))
+
+    def _flush(self) -> str:
+        """A character that was cut short becomes U+FFFD."""
+        return self._utf8.decode(b"", final=True)
+
+    def _logprob(self, token: int, logprob: float) -> Logprob:
+        return Logprob(token=token, text=self._tokenizer.spelling_of(token), logprob=logprob)

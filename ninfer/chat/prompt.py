@@ -1,17 +1,24 @@
 """A request's messages, as the tokens that the model reads."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from ..errors import ContextOverflow, ModelError, RequestError
+from .calls.forms import CALL, END_CALL, FUNCTION
 from .checkpoint import TextFiles, read_text_files
-from .messages import Cleaner
-from .request import ChatRequest
+from .history import arranged
+from .messages import Cleaner, well_formed
+from .request import ChatRequest, Message, TextRequest
+from .schema import ArgumentTypes, argument_types
 from .template import Template
 
 THINK, END_THINK = "<think>", "</think>"
+CLOSE_REASONING = f"\n{END_THINK}\n\n"
 
+# Tokenizing takes some hundred bytes a character, so no more than this is tokenized unless it may fit the context.
+LONGEST_TEXT = 1 << 22
 _MOST_CHARACTERS_PER_TOKEN = 8  # of ordinary text, on average
 _SLICE = 1 << 16
 
@@ -21,9 +28,12 @@ class Prompt:
     ids: list[int]
     # How the template left the reasoning. Qwen3.5 opens or closes it; Qwen3 may leave it to the model.
     reasoning: Literal["open", "closed"] | None
+    tools: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # empty if no call is to be looked for
 
 
 class Prompter:
+    """All the work on a request that grows with its size, so that another process can do it."""
+
     def __init__(self, files: TextFiles, template: str | None = None) -> None:
         """`template` replaces the checkpoint's own."""
         source = files.template if template is None else template
@@ -31,29 +41,92 @@ class Prompter:
             raise ModelError("the model has no chat template: give one with --chat-template")
         self._template = Template(source, files.special_tokens)
         self._tokenizer = files.tokenizer
-        self._cleaner = Cleaner(files.tokenizer)
+        self.call_format: Literal["xml", "json"] | None = None
+        if CALL in source and None not in map(files.tokenizer.id_of, (CALL, END_CALL)):
+            self.call_format = "xml" if FUNCTION in source else "json"
 
     @classmethod
     def load(cls, folder: Path | None, template: str | None) -> "Prompter":
         return cls(read_text_files(folder), template)
 
-    def __call__(self, request: ChatRequest, max_context: int) -> Prompt:
-        messages, tools = self._cleaner.messages(request.messages), self._cleaner.tools(request.tools)
-        text = self._template.render(messages, tools, request.options)
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * max_context:
-            self._refuse_if_hopeless(text, max_context)
-        ids = self._tokenizer.encode(text)
-        if not ids:
-            raise RequestError("the messages make an empty prompt", "messages", "invalid_prompt")
-        if len(ids) >= max_context:
-            raise ContextOverflow(len(ids), max_context)
-        ending = text.rstrip()
-        return Prompt(ids, "open" if ending.endswith(THINK) else "closed" if ending.endswith(END_THINK) else None)
+    def __call__(self, request: ChatRequest | TextRequest, max_context: int) -> Prompt:
+        if isinstance(request, TextRequest):
+            return Prompt(self._within(max_context, request.prompt, "prompt"), "closed")
+        text, reasoning = self._render(request)
+        self._check_choice(request)
+        functions = [tool["function"] for tool in request.tools or ()]
+        callable_ = functions if self.call_format and request.tool_choice.mode != "none" else []
+        tools = {function["name"]: argument_types(function.get("parameters")) for function in reversed(callable_)}
+        return Prompt(self._within(max_context, text, "messages"), reasoning, tools)
 
-    def _refuse_if_hopeless(self, text: str, max_context: int) -> None:
-        """Tokenizing takes some hundred bytes a character, so a huge text is first sized up a slice at a time."""
+    def count(self, request: ChatRequest) -> int:
+        """Exact up to LONGEST_TEXT characters. After that, it may be a token off for each such length."""
+        return sum(self._counts(self._render(request)[0], LONGEST_TEXT))
+
+    def tokenize(self, source: str | ChatRequest) -> list[int]:
+        text = well_formed(source) if isinstance(source, str) else self._render(source)[0]
+        if len(text) > LONGEST_TEXT:
+            culprit = "prompt" if isinstance(source, str) else "messages"
+            raise RequestError(f"{culprit} must have at most {LONGEST_TEXT} characters to be tokenized", culprit)
+        return self._tokenizer.encode(text)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return b"".join(map(self._tokenizer.spelling_of, self._checked(ids, "tokens"))).decode(errors="replace")
+
+    def _render(self, request: ChatRequest) -> tuple[str, Literal["open", "closed"] | None]:
+        cleaner = Cleaner(self._tokenizer, request.tools)
+        messages = arranged(cleaner.messages(request.messages))
+        begun: Message = messages.pop() if request.continues and messages[-1]["role"] == "assistant" else {}
+        text = self._template.render(messages, cleaner.listed_tools, request.options)
+        ending = text.rstrip()
+        thinking = ending.endswith(THINK)
+        if thinking:
+            text += begun.get("reasoning_content", "")
+        if not begun.get("content"):
+            return text, "open" if thinking else "closed" if ending.endswith(END_THINK) else None
+        if request.constraint:
+            culprit = request.constraint.field
+            raise RequestError(f"{culprit} cannot bind an answer that the last message has begun", culprit)
+        if begun["content"].startswith(THINK) and thinking:  # the caller wrote the reasoning into the text
+            text = ending.removesuffix(THINK) + begun["content"]
+            return text, "closed" if END_THINK in begun["content"] else "open"
+        return text + (CLOSE_REASONING if thinking else "") + begun["content"], "closed"
+
+    def _check_choice(self, request: ChatRequest) -> None:
+        choice, declared = request.tool_choice, {tool["function"]["name"] for tool in request.tools or ()}
+        if choice.mode == "none":
+            return
+        if unknown := [name for name in choice.names or () if name not in declared]:
+            raise RequestError(f"tool_choice names {unknown[0]!r}, which is not in tools", "tool_choice")
+        if choice.mode == "required" and (not declared or choice.names == ()):
+            raise RequestError("tool_choice requires a call, but there is no tool to call", "tool_choice")
+        if choice.mode == "required" and not self.call_format:
+            raise RequestError("tool_choice requires a call, but this model's template has none", "tool_choice")
+
+    def _within(self, max_context: int, source: str | Sequence[int], culprit: str) -> list[int]:
+        if isinstance(source, str):
+            source = well_formed(source)
+            if len(source) > _MOST_CHARACTERS_PER_TOKEN * max_context:
+                self._refuse_if_hopeless(source, max_context, culprit)
+        ids = self._tokenizer.encode(source) if isinstance(source, str) else self._checked(source, culprit)
+        if not ids:
+            raise RequestError(f"{culprit} must not make an empty prompt", culprit, "invalid_prompt")
+        if len(ids) >= max_context:
+            raise ContextOverflow(len(ids), max_context, culprit)
+        return ids
+
+    def _refuse_if_hopeless(self, text: str, max_context: int, culprit: str) -> None:
         tokens = 0
-        for start in range(0, len(text) - _SLICE, _SLICE):
-            tokens += len(self._tokenizer.encode(text[start : start + _SLICE]))
+        for count in self._counts(text, _SLICE):
+            tokens += count
             if tokens > 2 * max_context:
-                raise ContextOverflow(tokens, max_context)
+                raise ContextOverflow(tokens, max_context, culprit)
+
+    def _counts(self, text: str, step: int) -> Iterator[int]:
+        return (len(self._tokenizer.encode(text[start : start + step])) for start in range(0, len(text), step))
+
+    def _checked(self, ids: object, culprit: str) -> list[int]:
+        size = self._tokenizer.size
+        if not isinstance(ids, list | tuple) or not all(type(token) is int and 0 <= token < size for token in ids):
+            raise RequestError(f"{culprit} must consist of token ids from 0 to {size - 1}", culprit)
+        return list(ids)

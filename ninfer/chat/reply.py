@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,17 @@ class Reply:
     logprobs: Sequence[Logprob] = field(default=(), repr=False)  # of the tokens outside the reasoning
     cached_tokens: int = 0  # of the prompt
     context_full: bool = False  # the reason for "length" was the context, not max_tokens
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next message of its conversation."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+            if call.complete
+        ]
+        message = {"role": "assistant", "content": self.content, "reasoning_content": self.reasoning}
+        return {**message, "tool_calls": calls} if calls else message
 
     @property
     def prompt_rate(self) -> float:

@@ -1,6 +1,7 @@
 """The one request that the Python API, the command line and every HTTP protocol map to."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,12 +9,15 @@ from ..errors import RequestError
 
 Message = Mapping[str, Any]
 Tool = Mapping[str, Any]
+ConstraintKind = Literal["json_object", "json_schema", "regex", "choice", "grammar"]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 1024
+MAX_BIASES = 1024
 
-_RANGES: dict[str, tuple[type, int, int]] = {
+_TOKEN_ID = re.compile(r"[0-9]{1,9}")
+_RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, 2**63 - 1),
     "temperature": (float, 0, 2),
     "top_k": (int, -1, 2**31 - 1),  # other servers spell "no limit" as -1
@@ -22,6 +26,11 @@ _RANGES: dict[str, tuple[type, int, int]] = {
     "presence_penalty": (float, -2, 2),
     "frequency_penalty": (float, -2, 2),
     "seed": (int, -(2**63), 2**64 - 1),  # OpenAI's seeds are signed
+    "thinking_budget": (int, 0, 2**63 - 1),
+    "repetition_penalty": (float, 0.01, 10),
+    "top_logprobs": (int, 0, 20),
+    "min_tokens": (int, 0, 2**63 - 1),
+    "priority": (int, -(2**31), 2**31 - 1),
 }
 
 
@@ -38,7 +47,7 @@ class ToolChoice:
 class Constraint:
     """What the answer must be. `value` is nothing, a schema, a pattern, a list of strings, or GBNF."""
 
-    kind: Literal["json_object", "json_schema", "regex", "choice", "grammar"]
+    kind: ConstraintKind
     value: Any = None
     field: str = "constraint"  # what the caller called it, for errors
 
@@ -73,11 +82,13 @@ class ChatOptions:
     def __post_init__(self) -> None:
         for field, (kind, low, high) in _RANGES.items():
             _check_number(getattr(self, field), field, kind, low, high)
-        for field in ("enable_thinking", "preserve_thinking"):
+        for field in ("enable_thinking", "preserve_thinking", "ignore_eos"):
             if not isinstance(getattr(self, field), bool | None):
                 raise RequestError(f"{field} must be true or false", field)
         if self.stop is not None:
             object.__setattr__(self, "stop", _stop_strings(self.stop))
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
         if self.reasoning_effort is not None:
             self._apply_effort()
 
@@ -124,10 +135,23 @@ class TextRequest:
     constraint: Constraint | None = None
 
 
-def _check_number(value: Any, field: str, kind: type, low: int, high: int) -> None:
+def _check_number(value: Any, field: str, kind: type, low: float, high: float) -> None:
     kinds = (int,) if kind is int else (int, float)
     if value is not None and (isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high):
         raise RequestError(f"{field} must be {'an integer' if kind is int else 'a number'} from {low} to {high}", field)
+
+
+def _biases(value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping) or len(value) > MAX_BIASES:
+        raise RequestError(f"logit_bias must map at most {MAX_BIASES} token ids to numbers", "logit_bias")
+    biases = {}
+    for token, bias in value.items():
+        if not isinstance(token, str | int) or not _TOKEN_ID.fullmatch(str(token)):
+            raise RequestError("logit_bias must have token ids for keys", "logit_bias")
+        if isinstance(bias, bool) or not isinstance(bias, int | float) or not -100 <= bias <= 100:
+            raise RequestError("logit_bias must have numbers from -100 to 100 for values", "logit_bias")
+        biases[int(token)] = float(bias)
+    return biases
 
 
 def _stop_strings(value: object) -> tuple[str, ...]:

@@ -1,36 +1,46 @@
 """Answers chat requests: it prepares the prompt, runs it on the engine, and parses what comes back."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+import os
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from ..engine.core import Core
 from ..engine.options import EngineOptions
-from ..engine.request import Listener, TokenRequest, Update
+from ..engine.request import Guide, Listener, TokenRequest, Update
+from ..errors import NInferError, RequestError
 from ..weights.source import open_source
 from .checkpoint import read_text, read_text_files
 from .defaults import ModelDefaults
-from .parser import ReplyParser
+from .exchange import Exchange
+from .grammar import Guides
 from .prompt import Prompt, Prompter
 from .relay import Relay
 from .reply import Delta
 from .request import ChatOptions, ChatRequest, TextRequest
 from .worker import Worker
 
+T = TypeVar("T")
+Request = TypeVar("Request", bound=ChatRequest | TextRequest)
+
 # Up to this many characters are prepared in place, which takes a millisecond or two.
 _LARGEST_IN_PLACE = 4096
 _CHARACTERS_PER_VALUE = 16  # what checking and rendering one value costs
+_GUIDE_THREADS = 4
+_COUNTER_NICENESS = 10
 
 
 class ChatService:
     """A stream begins when it is first read, and cancels its request when it is closed or collected.
 
-    Its first delta is empty and says that the request was accepted, so every refusal comes before that. A later delta
-    is empty when its tokens completed no text.
+    Its first delta has only `prompt_tokens` and says that the request was accepted, so every refusal comes before that.
+    A later delta is empty when its tokens completed no text.
     """
 
     def __init__(
@@ -43,76 +53,135 @@ class ChatService:
         self.name = source.name
         self._tokenizer = files.tokenizer
         self._defaults = defaults or ChatOptions()
+        self._check_bias(self._defaults)
         self._model_defaults = ModelDefaults(source.config, files)
         self._prompter = Prompter(files, override)
+        self._guides = Guides(files.tokenizer, self._model_defaults.stop_tokens)
+        self._guide_threads = ThreadPoolExecutor(_GUIDE_THREADS, "ninfer-guides")
         self._relay = Relay()
-        self.worker = Worker(partial(Prompter.load, source.folder, override))
+        self.worker = Worker(partial(_load_prompter, source.folder, override))
+        # Clients count tokens in bursts, and no prompt should wait behind one.
+        self._counter = Worker(partial(_load_prompter, source.folder, override, _COUNTER_NICENESS))
         self.core = Core(source, options, token_count=files.tokenizer.size)
 
     def close(self) -> None:
         self.worker.close()
+        self._counter.close()
+        self._guide_threads.shutdown(wait=False)
         self.core.close()
 
     def stream(self, request: ChatRequest | TextRequest) -> Generator[Delta, None, None]:
         request = self._with_defaults(request)
-        job = (request, self.core.max_context)
-        prompt = self.worker.submit(*job).result() if _is_large(request) else self._prompter(*job)
+        exchange = self._exchange(request, self._prepare(request).result())
         updates: SimpleQueue[Update] = SimpleQueue()
-        with self._running(prompt, request.options, updates.put) as parser:
-            delta = Delta(prompt_tokens=len(prompt.ids))
-            while not delta.reply:
-                yield delta
-                delta = parser.feed(updates.get())
-        yield delta
+        while not exchange.last:
+            with self._running(exchange.start(self._guide(exchange).result()), updates.put):
+                yield from exchange.opening()
+                while exchange.running:
+                    yield from exchange.feed(updates.get())
+        yield exchange.last
 
     async def stream_async(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Delta, None]:
         request = self._with_defaults(request)
-        job = (request, self.core.max_context)
-        prompt = await asyncio.wrap_future(self.worker.submit(*job)) if _is_large(request) else self._prompter(*job)
+        exchange = self._exchange(request, await _outcome(self._prepare(request)))
         updates: asyncio.Queue[Update] = asyncio.Queue()
         listener = partial(self._relay.post, asyncio.get_running_loop(), updates)
-        with self._running(prompt, request.options, listener) as parser:
-            delta = Delta(prompt_tokens=len(prompt.ids))
-            while not delta.reply:
-                yield delta
-                delta = parser.feed(await updates.get())
-        yield delta
+        while not exchange.last:
+            with self._running(exchange.start(await _outcome(self._guide(exchange))), listener):
+                for delta in exchange.opening():
+                    yield delta
+                while exchange.running:
+                    for delta in exchange.feed(await updates.get()):
+                        yield delta
+        yield exchange.last
 
     async def count_tokens(self, request: ChatRequest) -> int:
         """The length of the request's prompt, however far above the context limit."""
-        return len(await self.tokenize(request))
+        return await _outcome(self._on_prompter(self._counter, Prompter.count, self._with_defaults(request)))
 
     async def tokenize(self, source: str | ChatRequest) -> list[int]:
         """A text may spell control tokens."""
-        if isinstance(source, str):
-            return self._tokenizer.encode(source)
-        return self._prompter(self._with_defaults(source), 2**62).ids
+        source = source if isinstance(source, str) else self._with_defaults(source)
+        return await _outcome(self._on_prompter(self._counter, Prompter.tokenize, source))
 
     async def detokenize(self, ids: Sequence[int]) -> str:
-        return b"".join(map(self._tokenizer.bytes_of, ids)).decode(errors="replace")
+        """Control tokens are spelled out."""
+        return await _outcome(self._on_prompter(self._counter, Prompter.detokenize, ids))
 
-    def _with_defaults(self, request: ChatRequest) -> ChatRequest:
+    def _with_defaults(self, request: Request) -> Request:
+        self._check_bias(request.options)
         return replace(request, options=request.options.over(self._defaults))
 
-    @contextmanager
-    def _running(self, prompt: Prompt, options: ChatOptions, listener: Listener) -> Iterator[ReplyParser]:
-        stop_tokens = self._model_defaults.stop_tokens
-        sampling = self._model_defaults.sampling(options, thinking=prompt.reasoning != "closed")
-        ticket = self.core.submit(TokenRequest(prompt.ids, sampling, options.max_tokens, stop_tokens), listener)
+    def _check_bias(self, options: ChatOptions) -> None:
+        if max(options.logit_bias or (), default=0) >= self._tokenizer.size:
+            raise RequestError(f"logit_bias must have token ids from 0 to {self._tokenizer.size - 1}", "logit_bias")
+
+    def _prepare(self, request: ChatRequest | TextRequest) -> Future[Prompt]:
+        return self._on_prompter(self.worker, Prompter.__call__, request, self.core.max_context)
+
+    def _on_prompter(
+        self, worker: Worker[..., Any], method: Callable[..., T], subject: object, *rest: int
+    ) -> Future[T]:
+        if _is_large(subject):
+            return worker.submit(method, subject, *rest)
+        return _finished(method(self._prompter, subject, *rest))
+
+    def _exchange(self, request: ChatRequest | TextRequest, prompt: Prompt) -> Exchange:
+        return Exchange(
+            request,
+            prompt,
+            tokenizer=self._tokenizer,
+            defaults=self._model_defaults,
+            call_format=self._prompter.call_format,
+            max_context=self.core.max_context,
+        )
+
+    def _guide(self, exchange: Exchange) -> Future[Guide | None]:
+        if exchange.is_free:
+            return _finished(None)
         try:
-            yield ReplyParser(self._tokenizer, prompt, stop_tokens, options.stop or ())
+            return self._guide_threads.submit(self._guides.build, exchange.wishes)
+        except RuntimeError:
+            raise NInferError("the engine is closed") from None
+
+    @contextmanager
+    def _running(self, request: TokenRequest, listener: Listener) -> Iterator[None]:
+        ticket = self.core.submit(request, listener)
+        try:
+            yield
         finally:
             ticket.cancel()
 
 
-def _is_large(request: ChatRequest) -> bool:
-    """Reads only as much of the request as it takes to tell."""
+def _load_prompter(folder: Path | None, template: str | None, niceness: int = 0) -> Callable[..., Any]:
+    """Runs in a worker process. The result calls any method of a Prompter."""
+    os.nice(niceness)
+    prompter = Prompter.load(folder, template)
+    return lambda method, *arguments: method(prompter, *arguments)
+
+
+def _finished(result: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(result)
+    return future
+
+
+async def _outcome(future: Future[T]) -> T:
+    return future.result() if future.done() else await asyncio.wrap_future(future)
+
+
+def _is_large(subject: object) -> bool:
+    """Reads only as much of it as it takes to tell."""
     budget = _LARGEST_IN_PLACE
-    pending: list[object] = [request.messages, request.tools]
+    pending: list[object] = [subject]
     while pending:
         value = pending.pop()
         if isinstance(value, str):
             budget -= len(value)
+        elif isinstance(value, ChatRequest):
+            pending += [value.messages, value.tools]
+        elif isinstance(value, TextRequest):
+            pending.append(value.prompt)
         elif isinstance(value, Mapping | list | tuple):
             budget -= _CHARACTERS_PER_VALUE * len(value)
             if budget >= 0:

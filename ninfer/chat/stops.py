@@ -23,3 +23,8 @@ class StopFilter:
         safe = next(i for i in range(len(text) + 1) if any(stop.startswith(text[i:]) for stop in self._stops))
         self.held = text[safe:]
         return text[:safe]
+
+    def release(self) -> str:
+        """The text has ended, so what was held back begins no stop string."""
+        held, self.held = self.held, ""
+        return held

@@ -62,6 +62,10 @@ class Tokenizer:
         token: int | None = self._backend.token_to_id(spelling)
         return token
 
+    def spelling_of(self, token: int) -> bytes:
+        """Like `bytes_of`, but a special token is spelled out."""
+        return str(added.content).encode() if (added := self._added.get(token)) else self.bytes_of(token)
+
     def _bytes_of(self, token: int) -> bytes:
         """What a token adds to a reply. That may be part of a character, and for a special token it is nothing."""
         if added := self._added.get(token):

@@ -10,6 +10,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -57,13 +58,13 @@ class Worker(Generic[Arguments, Result]):
 
     def _call(self, *call: object) -> Result:
         try:
-            job = pickle.dumps(call)
+            pickle.dump(call, job := _Frames())
         except (RecursionError, pickle.PicklingError, TypeError, AttributeError):
             raise RequestError("messages and tools must be plain JSON values of modest depth", "messages") from None
         try:
             child = self.start()
             assert child.stdout
-            _send(child.stdin, job)
+            _send(child.stdin, *job.frames)
             outcome: Result | Exception = pickle.load(child.stdout)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             with self._lock:
@@ -81,8 +82,19 @@ class Worker(Generic[Arguments, Result]):
                 child.kill()
 
 
-def _send(stream: Any, data: bytes) -> None:
-    stream.write(data)
+class _Frames:
+    """The pickler holds the interpreter lock throughout, so this lets go of it at each 64 KiB frame."""
+
+    def __init__(self) -> None:
+        self.frames: list[bytes] = []
+
+    def write(self, frame: bytes) -> None:
+        self.frames.append(frame)
+        time.sleep(0)
+
+
+def _send(stream: Any, *frames: bytes) -> None:
+    stream.writelines(frames)
     stream.flush()
 
 

@@ -23,6 +23,13 @@ INVALID = {
     "enable_thinking": [1, "yes"],
     "preserve_thinking": [0],
     "reasoning_effort": ["vast", []],
+    "thinking_budget": [-1, 1.5],
+    "repetition_penalty": [0, -1, 11, "1"],
+    "logit_bias": [[], {"a": 1}, {-1: 1}, {"1.5": 1}, {True: 1}, {1: 101}, {1: None}, dict.fromkeys(range(1025), 1)],
+    "top_logprobs": [-1, 21, True],
+    "min_tokens": [-1, "1"],
+    "ignore_eos": [1],
+    "priority": [0.5, 2**31],
 }
 
 

@@ -21,11 +21,10 @@ def parse(ids, reasoning="closed", stops=(), group=1):
     """The reply, having checked that the deltas add up to it."""
     parser, deltas = parser_for(reasoning, stops), []
     for start in range(0, len(ids) + 1, group):
-        deltas.append(
-            parser.feed(Update(ids[start : start + group], 0, 0, "length" if start + group > len(ids) else None))
-        )
-        if reply := deltas[-1].reply:
+        deltas += parser.feed(Update(ids[start : start + group], 0, 0, "length" if start + group > len(ids) else None))
+        if parser.ended:
             break
+    reply = parser.reply()
     assert "".join(delta.content for delta in deltas) == reply.content
     assert "".join(delta.reasoning for delta in deltas) == reply.reasoning
     return reply
@@ -53,7 +52,7 @@ def test_a_tag_spelled_in_plain_characters_is_only_text():
 
 def test_a_split_character_is_held_until_it_is_whole():
     parser = parser_for()
-    assert [parser.feed(Update([byte], 0, 0)).content for byte in "a🦊".encode()] == ["a", "", "", "", "🦊"]
+    assert [parser.feed(Update([byte], 0, 0))[0].content for byte in "a🦊".encode()] == ["a", "", "", "", "🦊"]
 
 
 @settings(deadline=None)
@@ -71,7 +70,7 @@ def test_a_stop_string_cuts_the_answer_but_not_the_reasoning():
 
 def test_only_what_could_begin_a_stop_string_is_held():
     parser = parser_for(stops=["END"])
-    assert [parser.feed(Update([byte], 0, 0)).content for byte in b"aENEb"] == ["a", "", "", "EN", "Eb"]
+    assert [parser.feed(Update([byte], 0, 0))[0].content for byte in b"aENEb"] == ["a", "", "", "EN", "Eb"]
 
 
 @settings(deadline=None)
@@ -93,6 +92,7 @@ def test_the_engines_error_is_raised():
 def test_a_stop_string_inside_a_run_of_drafts_counts_only_the_tokens_up_to_it(stop, count, accepted):
     parser = parser_for(stops=[stop])
     parser.feed(Update(tokens("a"), 0, 0))
-    reply = parser.feed(Update(tokens("bcde"), 0, 0, drafted=7, accepted=3)).reply
+    parser.feed(Update(tokens("bcde"), 0, 0, drafted=7, accepted=3))
+    reply = parser.reply()
     assert (reply.content, reply.output_ids) == ("abcde"[: count - 1], tokens("abcde"[:count]))
     assert (reply.draft_n, reply.draft_n_accepted) == (7, accepted)

@@ -9,9 +9,9 @@ from unittest import mock
 
 import pytest
 
-from ninfer.chat.prompt import Prompter
 from ninfer.chat.relay import Relay
 from ninfer.chat.request import ChatRequest
+from ninfer.chat.template import Template
 from ninfer.chat.worker import Worker
 from ninfer.errors import NInferError, RequestError
 
@@ -57,7 +57,7 @@ def test_large_requests_are_prepared_elsewhere_with_the_same_results(tmp_path):
         deep = [deep]
     with (
         scripted_service(write_checkpoint(tmp_path), core, template=template) as service,
-        mock.patch.object(Prompter, "__call__", side_effect=AssertionError("prepared in this process")),
+        mock.patch.object(Template, "render", side_effect=AssertionError("prepared in this process")),
     ):
         list(service.stream(ChatRequest([user(text)])))
         assert core.next_submission().request.prompt == tokens(f"<|im_start|>{text}")

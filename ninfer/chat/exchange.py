@@ -1,0 +1,99 @@
+"""One request's course through the engine: what to run, and whether to run again. It does no I/O."""
+
+from dataclasses import replace
+
+from ..engine.request import Guide, TokenRequest, Update
+from .defaults import ModelDefaults
+from .grammar import Wishes
+from .grammar.wishes import CallFormat
+from .parser import ReplyParser
+from .prompt import CLOSE_REASONING, Prompt
+from .reply import Delta
+from .request import ChatRequest, TextRequest
+from .tokenizer import Tokenizer
+
+
+class Exchange:
+    """A reply takes one run. If the model ends its turn while it is still reasoning, a second run gets the answer."""
+
+    def __init__(
+        self,
+        request: ChatRequest | TextRequest,
+        prompt: Prompt,
+        *,
+        tokenizer: Tokenizer,
+        defaults: ModelDefaults,
+        call_format: CallFormat | None,
+        max_context: int,
+    ) -> None:
+        options = request.options
+        self._tokenizer = tokenizer
+        self._room = max_context - len(prompt.ids)
+        self._limit = self._room if options.max_tokens is None else options.max_tokens
+        self._prompt = prompt
+        self._parser = ReplyParser(
+            tokenizer, prompt, defaults.stop_tokens, options.stop or (), constrained=request.constraint is not None
+        )
+        self._run = TokenRequest(
+            prompt.ids,
+            defaults.sampling(options, thinking=prompt.reasoning != "closed" or isinstance(request, TextRequest)),
+            options.max_tokens,
+            defaults.stop_tokens,
+            top_logprobs=options.top_logprobs,
+            priority=options.priority or 0,
+        )
+        self.wishes = Wishes(
+            constraint=request.constraint,
+            call_format=call_format,
+            reasoning=prompt.reasoning,
+            thinking_budget=options.thinking_budget,
+            min_tokens=options.min_tokens,
+            ignore_eos=options.ignore_eos,
+        )
+        if isinstance(request, ChatRequest):
+            self.wishes = replace(self.wishes, tools=request.tools, tool_choice=request.tool_choice)
+        self.running = False
+        self.last: Delta | None = None  # the one with the reply
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the run surely needs no guide."""
+        wishes = self.wishes
+        restricted = wishes.constraint or wishes.tools or wishes.min_tokens or wishes.ignore_eos
+        return not restricted and wishes.thinking_budget is None
+
+    def start(self, guide: Guide | None) -> TokenRequest:
+        """The next run, under a guide that was built from `wishes`."""
+        self.running = True
+        return replace(self._run, guide=guide)
+
+    def opening(self) -> list[Delta]:
+        """What to send once a run has been accepted."""
+        return [] if self._parser.output_ids else [Delta(prompt_tokens=len(self._prompt.ids))]
+
+    def feed(self, update: Update) -> list[Delta]:
+        deltas = self._parser.feed(update)
+        self.running = not self._parser.ended
+        if self.running or (self._parser.unanswered and self._plan_answer()):
+            return deltas
+        reply = self._parser.reply()
+        full = reply.finish_reason == "length" and len(reply.output_ids) >= self._room
+        self.last = replace(deltas.pop(), reply=replace(reply, context_full=full))
+        return deltas
+
+    def _plan_answer(self) -> bool:
+        """False if the limits leave no room for one."""
+        closing = self._tokenizer.encode(CLOSE_REASONING)
+        used = len(self._parser.output_ids) - 1 + len(closing)
+        if used >= min(self._limit, self._room):
+            return False
+        self._parser.close_reasoning(closing)
+        self._run = replace(
+            self._run,
+            prompt=self._prompt.ids + self._parser.output_ids,
+            max_tokens=self._limit - used,
+            priority=self._run.priority - 1,  # it has had its turn in the queue
+        )
+        least = max((self.wishes.min_tokens or 0) - used, 0)
+        self.wishes = replace(self.wishes, reasoning="closed", thinking_budget=None, min_tokens=least)
+        return True
