@@ -1,7 +1,7 @@
 """What a request asks of its tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..request import Constraint, Tool, ToolChoice
@@ -13,7 +13,7 @@ CallFormat = Literal["xml", "json"]
 class Wishes:
     constraint: Constraint | None = None
     tools: Sequence[Tool] | None = None  # in OpenAI's shape, and already checked
-    tool_choice: ToolChoice = ToolChoice()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
     call_format: CallFormat | None = None  # None if the template has no calls
     reasoning: Literal["open", "closed"] | None = None  # where the prompt ends; None leaves `<think>` to the model
     thinking_budget: int | None = None
