@@ -1,6 +1,7 @@
 """Typed reading of JSON bodies. Every error names the path of its field, such as `messages[2].content`."""
 
 import gc
+import re
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -14,6 +15,12 @@ MAX_DEPTH = 128
 MAX_COMMAS = 2_000_000  # bounds the number of values, and so the time and memory that parsing takes
 
 _KIND_NAMES = {bool: "true or false", int: "an integer", str: "a string", list: "a list", dict: "an object"}
+_LONE_SURROGATE = re.compile(
+    rb"""\\u[dD](?: [89abAB][0-9a-fA-F]{2} (?!\\u[dD][c-fC-F])              # a first half with no second
+                 | (?<!\\u[dD][89abAB]..\\u[dD]) [c-fC-F][0-9a-fA-F]{2} )  # a second half with no first
+    """,
+    re.VERBOSE,
+)
 
 
 class Fields:
@@ -74,7 +81,7 @@ def read_body(body: bytes) -> Fields:
     if len(body) > MAX_COMMAS and body.count(b",") > MAX_COMMAS:
         raise RequestError(f"the body has more than {MAX_COMMAS} commas", code="invalid_json")
     try:
-        value = orjson.loads(body)
+        value = _parse(body)
     except orjson.JSONDecodeError as error:
         raise RequestError(f"the body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(value, dict):
@@ -85,10 +92,21 @@ def read_body(body: bytes) -> Fields:
     return Fields(value)
 
 
+def _parse(body: bytes) -> object:
+    """A JavaScript client that shortens a text can cut a character in half, and then replays that half for good."""
+    try:
+        return orjson.loads(body)
+    except orjson.JSONDecodeError as error:
+        if "surrogate" not in error.msg or b"\0" in body:
+            raise
+    # Escaped backslashes are hidden meanwhile, so that each one left begins an escape. No JSON has a NUL.
+    mended = _LONE_SURROGATE.sub(rb"\\ufffd", body.replace(b"\\\\", b"\0"))
+    return orjson.loads(mended.replace(b"\0", b"\\\\"))
+
+
 def _is_deeper(value: object, limit: int) -> bool:
     """The collector lists what containers hold in C, many times faster than a walk in Python would."""
     level = [value]
     for _ in range(limit + 1):
-        if not (level := gc.get_referents(*level)):
-            return False
-    return True
+        level = gc.get_referents(*level)
+    return bool(level)

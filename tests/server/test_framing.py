@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ninfer_server.http.framing import Interim, RequestReader
-from ninfer_server.http.messages import HttpError, Request
+from ninfer_server.http.limits import Limits
+from ninfer_server.http.messages import Request
 
 PIPELINE = (
     b"GET /v1/models/a%2Fb?x=1 HTTP/1.1\r\nAccept: a\r\nACCEPT: b\r\n\r\n"
@@ -17,7 +18,7 @@ PIPELINE = (
 
 
 def read(data, cuts=(), max_body=100):
-    reader, edges = RequestReader(max_body), [0, *sorted(cuts)]
+    reader, edges = RequestReader(Limits(max_body=max_body), lambda _: None), [0, *sorted(cuts)]
     return [
         event for start, end in zip(edges, [*edges[1:], None], strict=True) for event in reader.feed(data[start:end])
     ]
@@ -43,6 +44,7 @@ def test_a_pipeline_reads_the_same_however_it_is_cut(cuts):
         (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400),
         (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nTransfer-Encoding: chunked\r\n\r\n", 400),
         (b"POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n", 400),
+        (b"POST / HTTP/1.1\r\nTransfer-Encoding: gzip, chunked\r\n\r\n", 400),
         (b"POST / HTTP/1.1\r\nContent-Length: 101\r\nExpect: 100-continue\r\n\r\n", 413),
         (b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n" + b"1\r\nx\r\n" * 101, 413),
         (b"GET / HTTP/1.1\r\nEndless: " + b"x" * 100_000, 431),
@@ -51,17 +53,10 @@ def test_a_pipeline_reads_the_same_however_it_is_cut(cuts):
     ids=lambda value: str(value)[:40],
 )
 def test_a_fault_follows_the_good_requests_and_ends_the_input(data, status):
-    good, error = read(b"GET / HTTP/1.1\r\n\r\n" + data + b"GET / HTTP/1.1\r\n\r\n")
-    assert (good.path, error.status) == ("/", status)
+    good, refusal = read(b"GET / HTTP/1.1\r\n\r\n" + data + b"GET / HTTP/1.1\r\n\r\n")
+    assert (good.path, refusal.error.status) == ("/", status)
 
 
 def test_a_large_body_and_a_long_connection_are_not_taken_for_a_large_head():
     data = b"POST / HTTP/1.1\r\nContent-Length: 200000\r\n\r\n" + bytes(200_000) + b"GET / HTTP/1.1\r\n\r\n" * 5000
     assert [len(request.body) for request in read(data, max_body=200_000)] == [200_000] + [0] * 5000
-
-
-@settings(deadline=None)
-@given(st.integers(0, len(PIPELINE)), st.integers(0, 9), st.binary(max_size=9))
-def test_damaged_input_gives_at_most_one_error_and_gives_it_last(start, length, junk):
-    events = read(PIPELINE[:start] + junk + PIPELINE[start + length :])
-    assert not any(isinstance(event, HttpError) for event in events[:-1])

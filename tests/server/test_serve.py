@@ -1,12 +1,15 @@
 """The real command, with the real engine."""
 
+import http.client
 import json
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -15,6 +18,7 @@ from ninfer_server.main import main
 from tests.chat.fakes import PATIENCE, user
 
 from .harness import ninfer_serve
+from .wire import HEALTH, MESSAGES, answer_on, connect, events_in, exchange, post, response_on
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FLAGS = ["--device", "cpu", "--max-context", "4096", "--max-concurrency", "2", "--model-id", "smol"]
@@ -46,7 +50,7 @@ def test_smollm2_answers_whole_and_streamed(client):
 
 
 def test_the_hub_id_also_names_the_model(client):
-    assert client.chat.completions.create(**QUESTION | {"model": SMOL, "max_tokens": 1}).model == "smol"
+    assert client.chat.completions.create(**QUESTION | {"model": SMOL, "max_tokens": 1}).model == SMOL
     with pytest.raises(openai.NotFoundError):
         client.chat.completions.create(**QUESTION | {"model": "HuggingFaceTB/other"})
 
@@ -102,6 +106,100 @@ def test_ctrl_c_in_mid_stream_gives_one_line():
             process.send_signal(signal.SIGINT)
             assert process.wait(PATIENCE) == 130
         assert process.stderr.read() == "ninfer-serve: interrupted\n"
+
+
+@pytest.fixture
+def tiny():
+    """Flags under which a random model answers quickly, and for as long as it is let."""
+    return ["random:tiny", "--device", "cpu", "--temperature", "0", "--spec", "none"]
+
+
+def port_of(url):
+    return urlsplit(url).port
+
+
+def test_sigterm_finishes_open_requests_refuses_new_ones_and_exits_0(tiny):
+    flags = ["--drain-timeout", f"{PATIENCE}s", "--max-concurrency", "1"]
+    with ninfer_serve(*tiny, *flags) as (process, url), ExitStack() as clients:
+        holder, queued, probe, late, idle = (clients.enter_context(connect(port_of(url))) for _ in range(5))
+        for client in (probe, late, idle):
+            client.sendall(HEALTH)
+            assert answer_on(client)[0] == 200
+        holder.sendall(post(stream=True, ignore_eos=True))
+        held = response_on(holder)
+        queued.sendall(post(stream=True, max_tokens=3, ignore_eos=True))
+        events = events_in(response_on(queued))
+
+        process.send_signal(signal.SIGTERM)
+        assert process.stderr.readline().startswith("stopping")
+        while probe.sendall(HEALTH) or (answer := answer_on(probe))[0] == 200:
+            pass
+        assert answer == (503, {"status": "unavailable"})
+        late.sendall(post())
+        assert answer_on(late)[1]["error"]["message"].startswith("the server is shutting down")
+        with pytest.raises(ConnectionRefusedError):
+            connect(port_of(url))
+
+        held.close()
+        holder.close()
+        assert list(events)[-2]["usage"]["output_tokens"] == 3
+        assert process.wait(PATIENCE / 2) == 0  # the idle connection does not hold it up
+        assert process.stderr.read() == ""
+
+
+def test_a_request_that_outlasts_the_drain_is_cut_off(tiny):
+    with ninfer_serve(*tiny, "--drain-timeout", "100ms") as (process, url), connect(port_of(url)) as client:
+        client.sendall(post(stream=True, ignore_eos=True))
+        response = response_on(client)
+        process.send_signal(signal.SIGTERM)
+        with pytest.raises(http.client.IncompleteRead):
+            response.read()
+        assert process.wait(PATIENCE) == 0
+        assert process.stderr.read().splitlines()[1:] == ["requests that were cut off: 1"]
+
+
+def test_the_flags_reach_the_server(tiny, monkeypatch):
+    monkeypatch.setenv("NINFER_API_KEY", "from-the-environment")
+    flags = "--cors --max-request-size 1KiB --max-connections 50 --response-store-max-records 1 --log-level debug"
+    key = "x-api-key: from-the-environment\r\n"
+    with ninfer_serve(*tiny, *flags.split()) as (process, url):
+        requests = [post(), post(headers=key, max_tokens=1), post(headers=key, padding="x" * 1024)]
+        responses = [exchange(port_of(url), request) for request in requests]
+        assert [response.status for response in responses] == [401, 200, 413]
+        assert responses[0].getheader("access-control-allow-origin") == "*"
+        with openai.OpenAI(base_url=url, api_key="from-the-environment") as client:
+            old, new = (client.responses.create(model="random:tiny", input="Hi", max_output_tokens=1) for _ in "12")
+            assert client.responses.retrieve(new.id).id == new.id
+            with pytest.raises(openai.NotFoundError):
+                client.responses.retrieve(old.id)
+        with ExitStack() as held:
+            for _ in range(50):
+                held.enter_context(connect(port_of(url)))
+            assert exchange(port_of(url), HEALTH).status == 503
+        process.terminate()
+        assert "from-the-environment" not in process.stderr.read()
+
+
+def test_a_prompt_that_fills_the_window_is_served_and_a_longer_one_stops_nothing(tiny):
+    with ninfer_serve(*tiny, "--max-context", "512") as (_, url):
+
+        def ask(path, length):
+            response = exchange(port_of(url), post(path, messages=[user("\x01" * length)], ignore_eos=True))
+            return json.loads(response.content)
+
+        room = 512 - ask("/v1/messages/count_tokens", 1)["input_tokens"]
+        assert ask(MESSAGES, 2 * room)["error"]["message"].startswith("prompt is too long")
+        message = ask(MESSAGES, room)
+    usage = message["usage"]
+    assert (usage["input_tokens"], usage["output_tokens"]) == (511, 1)
+    assert message["stop_reason"] == "model_context_window_exceeded"
+
+
+@pytest.mark.parametrize("flags", [["--api-key", ""], ["--api-key", "secret "], ["--drain-timeout", "30"]])
+def test_a_bad_flag_is_named(capsys, flags):
+    with pytest.raises(SystemExit):
+        main(["random:tiny", *flags])
+    assert flags[0] in (complaint := capsys.readouterr().err) and "secret" not in complaint
 
 
 def test_a_taken_port_is_reported_before_the_model_is_opened(capsys):

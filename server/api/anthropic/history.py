@@ -1,7 +1,7 @@
 """A request's `system` and `messages`, in the shape that the chat service takes.
 
 A client replays its history for as long as the conversation lasts, so a block that cannot be shown to the model is
-replaced or left out, and never refused.
+replaced or left out. It is refused only before the first answer, when there is no conversation to lose.
 """
 
 from collections.abc import Iterator
@@ -30,6 +30,7 @@ class History:
     def __init__(self, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
         self._turn = _Turn("system")
+        self._unreadable: Fields | None = None  # the first such block
         self.messages: list[dict[str, Any]] = []
         self.continues = False  # whether the reply goes on from the last message
 
@@ -54,6 +55,9 @@ class History:
                     self._add(block)
                 yield None
             yield None
+        if self._unreadable and not any(message["role"] == "assistant" for message in self.messages):
+            code = "vision_disabled" if self._unreadable.raw("type") == "image" else "unsupported_value"
+            raise self._unreadable.must_be("type", "text: this model reads nothing else", code)
         unanswered = self._turn.role == "assistant" and not self._turn.calls
         self.continues = unanswered and any(self._turn.texts)
         if self.continues or not unanswered:
@@ -77,30 +81,30 @@ class History:
                 turn.texts.append(text)
 
     def _add_result(self, block: Fields) -> Iterator[None]:
-        texts = []
+        parts: list[str | dict[str, str]] = []
         for part in _blocks(block, "content"):
-            texts.append(self._text(part))
+            is_reference = part.raw("type") == "tool_reference"
+            parts += [
+                self._toolbox.introduce(part.required("tool_name", str)) if is_reference else self._text(part),
+                "\n",
+            ]
             yield None
-        content = _joined(texts)
-        if block.optional("is_error", bool):
-            content = f"Error: {content}"
-        self._turn.results.append(
-            {"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": content}
-        )
+        content = ["Error: ", *parts[:-1]] if block.optional("is_error", bool) else parts[:-1]
+        call_id = block.required("tool_use_id", str)
+        self._turn.results.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     def _text(self, block: Fields) -> str:
         match block.required("type", str):
             case "text":
                 return block.required("text", str)
-            case "tool_reference":
-                return self._toolbox.introduce(block.required("tool_name", str))
             case "search_result":
                 return _joined([*_strings(block, "title", "source"), *map(self._text, _blocks(block, "content"))])
             case "document" if (source := block.child("source")).raw("type") in ("text", "content"):
                 texts = [*_strings(source, "data"), *map(self._text, _blocks(source, "content"))]
                 return _joined([*_strings(block, "title", "context"), *texts])
             case kind:
-                return f"[{kind:.40} omitted: this server cannot read it]"
+                self._unreadable = self._unreadable or block
+                return f"[{kind:.40} omitted: this model reads only text]"
 
     def _end_turn(self) -> None:
         turn = self._turn

@@ -1,6 +1,5 @@
 """A request's `tools` and `tool_choice`, in the shape that the chat service takes."""
 
-import json
 from typing import Any
 
 from ninfer.chat.request import ToolChoice
@@ -39,14 +38,12 @@ class Toolbox:
         self.spellings[f"{path}.function.parameters"] = tool.where("input_schema")
         self.tools.append(entry)
 
-    def introduce(self, name: str) -> str:
-        """The text of a `tool_reference`. It defines a deferred tool, so that the prompt's head stays as it was."""
-        tool = self._by_name.get(name)
-        if not tool or "defer_loading" not in tool or name in self._introduced:
+    def introduce(self, name: str) -> str | dict[str, str]:
+        """A deferred tool is defined at its first `tool_reference`, so that the prompt's head stays as it was."""
+        if "defer_loading" not in self._by_name.get(name, ()) or name in self._introduced:
             return f"Tool: {name}"
         self._introduced.add(name)
-        definition = json.dumps({"type": "function", "function": tool["function"]}, ensure_ascii=False)
-        return f"This tool can now be called:\n{definition}"
+        return {"type": "tool_reference", "tool_name": name}
 
     def settle(self) -> ToolChoice:
         """Call this last. A deferred tool that the model could not otherwise learn of is listed after all."""
