@@ -3,10 +3,13 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 import ninfer
+from ninfer.chat.grammar import Guides
+from ninfer.chat.request import Constraint, ToolChoice
 from tests.chat.fakes import ScriptedCore, scripted, user, write_checkpoint
 from tests.chat.scripted import xml_call
 
@@ -82,6 +85,47 @@ def test_a_bad_option_is_refused(engine):
         engine.chat("Hello", temprature=0)
 
 
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Get the weather for a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+            "required": ["city"],
+        },
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("options", "choice", "constraint"),
+    [
+        ({"tool_choice": "required", "json_object": False}, ToolChoice("required"), None),
+        ({"tool_choice": "get_weather"}, ToolChoice("required", ("get_weather",), False), None),
+        ({"parallel_tool_calls": False, "regex": "a+"}, ToolChoice(parallel=False), Constraint("regex", "a+", "regex")),
+        ({"tool_choice": "none", "json_schema": {}}, ToolChoice("none"), Constraint("json_schema", {}, "json_schema")),
+        ({"json_object": True}, ToolChoice(), Constraint("json_object", None, "json_object")),
+    ],
+)
+def test_tool_choices_and_constraints_reach_the_guide(engine, options, choice, constraint):
+    with mock.patch.object(Guides, "build", return_value=None) as build:
+        engine.chat("Hello", tools=[WEATHER], **options)
+    [wishes] = build.call_args.args
+    assert (wishes.tool_choice, wishes.constraint) == (choice, constraint)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"tool_choice": "get_time"}, {"tool_choice": {}}, {"parallel_tool_calls": 1}, {"choice": ["a"], "regex": "a"}],
+)
+def test_a_choice_that_cannot_be_met_is_refused(engine, options):
+    with pytest.raises(ninfer.RequestError) as caught:
+        engine.chat("Hello", tools=[WEATHER], **options)
+    assert caught.value.field == next(iter(options))
+
+
 @pytest.fixture(scope="module")
 def trained(test_data, backend):
     with ninfer.Engine(
@@ -106,6 +150,21 @@ def test_the_trained_model_gives_its_expected_tokens(test_data, trained, callers
         calls = [xml_call(call.name, **json.loads(call.arguments)) for call in reply.tool_calls]
         assert (reply.reasoning, reply.content + "\n".join(calls)) == (reasoning, content)
         assert reply.finish_reason == ("tool_calls" if "<tool_call>" in content else "stop")
+
+
+def test_the_trained_model_finishes_a_tool_loop(trained):
+    messages = [user("What is the weather in Oslo for 3 days?")]
+    reply = trained.chat(messages, tools=[WEATHER], temperature=0, max_tokens=200)
+    [call] = reply.tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo", "days": 3})
+    messages += [reply.message, {"role": "tool", "tool_call_id": call.id, "content": "sunny"}]
+    assert trained.chat(messages, tools=[WEATHER], temperature=0, max_tokens=200).content == "The result is: sunny"
+
+
+def test_a_budget_ends_the_trained_models_thinking_and_a_choice_binds_its_answer(trained):
+    reply = trained.chat("Hello!", thinking_budget=2, choice=["red", "green"], temperature=0, max_tokens=200)
+    assert "greeting" not in reply.reasoning
+    assert (reply.content in ("red", "green"), reply.finish_reason) == (True, "stop")
 
 
 def test_a_seed_repeats_a_sampled_reply(trained):

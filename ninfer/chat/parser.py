@@ -1,6 +1,7 @@
 """Turns the engine's updates into deltas. It does no I/O, and how tokens are grouped never changes the reply."""
 
 import codecs
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -46,7 +47,8 @@ class ReplyParser:
         self._thoughts = Thoughts(prompt.tools) if prompt.reasoning == "open" and self._end_think is not None else None
         self._splitter = CallSplitter(prompt.tools) if prompt.tools else None
         self._transcript = Transcript()
-        self._after_reasoning = self._calling = self._cut = False
+        self._framing = 0  # how many more newlines would count as framing </think>
+        self._calling = self._cut = False
         self._reasoning_tokens = self._drafted = self._accepted = 0
         self._seconds = self._earlier_seconds = (0.0, 0.0)
 
@@ -112,15 +114,17 @@ class ReplyParser:
             self._reasoning_tokens += 1
             self._read_reasoning(self._thoughts, token)
         else:
+            is_framing = self._framing and not self._tokenizer.bytes_of(token).strip(b"\n")
             self._write(self._decode(token), opens_call=token == self._call)
-            if odds and not self._after_reasoning:
+            if odds and not is_framing:
                 best = tuple(self._logprob(*entry) for entry in odds.best)
                 self._transcript.add_logprob(replace(self._logprob(token, odds.drawn), top=best))
 
     def _read_reasoning(self, thoughts: Thoughts, token: int) -> None:
         if token == self._end_think:
             self._transcript.add_reasoning(thoughts.feed(self._flush()) + thoughts.release())
-            self._thoughts, self._after_reasoning = None, True
+            # A constraint may demand that the answer begin with a newline.
+            self._thoughts, self._framing = None, 2 if self._constrained else sys.maxsize
         else:
             text = self._decode(token)
             if token == self._call:
@@ -132,9 +136,10 @@ class ReplyParser:
         if opens_call and text != CALL:  # it follows a character that was cut short
             self._write(text.removesuffix(CALL))
             text = CALL
-        if self._after_reasoning:
-            text = text.lstrip("\n")
-            self._after_reasoning = not text
+        if self._framing:
+            newlines = min(len(text) - len(text.lstrip("\n")), self._framing)
+            text = text[newlines:]
+            self._framing = 0 if text else self._framing - newlines
         if self._splitter and self._constrained and text.strip() and not (opens_call or self._calling):
             self._record(self._splitter.finish(cut=True))
             self._splitter = None

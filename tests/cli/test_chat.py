@@ -1,12 +1,17 @@
+import json
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
+from ninfer.chat.grammar import Guides
+from ninfer.chat.request import Constraint
 from ninfer.cli.chat import main
 from ninfer.engine.request import Sampling
-from tests.chat.fakes import ScriptedCore, scripted, tokens, write_checkpoint
+from tests.chat.fakes import ScriptedCore, scripted, tokens, user, write_checkpoint
+from tests.chat.scripted import xml_call
 
 
 def ninfer(model, *flags):
@@ -32,6 +37,44 @@ def test_generation_flags_reach_the_engine(tmp_path, capsys):
     assert capsys.readouterr().out == "a\n"
 
 
+def test_the_further_flags_reach_the_engine_and_the_guide(tmp_path):
+    flags = (
+        "--repetition-penalty 1.1 --logit-bias 7=-2 --logit-bias 8=1 --min-tokens 2 --ignore-eos --thinking-budget 5"
+    )
+    with scripted(core := ScriptedCore("a")), mock.patch.object(Guides, "build", return_value=None) as build:
+        assert main([str(write_checkpoint(tmp_path)), "--prompt", "Hello", *flags.split()]) == 0
+    sampling, [wishes] = core.next_submission().request.sampling, build.call_args.args
+    assert (sampling.repetition_penalty, sampling.logit_bias) == (1.1, {7: -2, 8: 1})
+    assert (wishes.min_tokens, wishes.ignore_eos, wishes.thinking_budget) == (2, True, 5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "kind", "value"),
+    [
+        ("--json-object", None, "json_object", None),
+        ("--regex a+", None, "regex", "a+"),
+        ("--choice a --choice b", None, "choice", ["a", "b"]),
+        ("--json-schema-file", '\ufeff{\r\n"const": "é"}\r\n'.encode(), "json_schema", {"const": "é"}),
+        ("--json-schema-file", '{"const": "é"}'.encode("utf-16"), "json_schema", {"const": "é"}),
+        ("--grammar-file", '\ufeffroot ::= a\r\na ::= "é"\r\n'.encode(), "grammar", 'root ::= a\na ::= "é"\n'),
+    ],
+)
+def test_a_constraint_reaches_the_guide_however_its_file_was_saved(tmp_path, flags, file, kind, value):
+    (path := tmp_path / "constraint").write_bytes(file or b"")
+    with scripted(ScriptedCore("a")), mock.patch.object(Guides, "build", return_value=None) as build:
+        main([str(write_checkpoint(tmp_path)), "--prompt", "Hello", *flags.split(), *([str(path)] if file else [])])
+    assert build.call_args.args[0].constraint == Constraint(kind, value, flags.split()[0])
+
+
+def test_complete_calls_follow_the_answer_as_json_lines(tmp_path, capsys, caplog):
+    conversation = {"messages": [user("Hello")], "tools": [{"type": "function", "function": {"name": "f"}}]}
+    (path := tmp_path / "messages.json").write_text(json.dumps(conversation))
+    with scripted(ScriptedCore(f"</think>I look.\n\n{xml_call('f', a='é')}\n{xml_call('f', a='cut')[:-30]}")):
+        assert main([str(write_checkpoint(tmp_path)), "--messages", str(path)]) == 0
+    assert capsys.readouterr().out == 'I look.\n{"name": "f", "arguments": {"a": "é"}}\n'
+    assert "ended inside a call to f" in caplog.text
+
+
 def test_an_interrupt_gives_one_line_and_closes_the_engine(tmp_path, capsys):
     with scripted(core := ScriptedCore()):
         core.refusal = KeyboardInterrupt()
@@ -51,6 +94,9 @@ def assert_fails_in_one_line(capsys, arguments, *causes):
     [
         (["/no/such/model"], ["/no/such/model"]),
         (["random:tiny", "--chat-template", "/no/such.jinja"], ["/no/such.jinja"]),
+        (["random:tiny", "--json-schema-file", "/no/such.json"], ["/no/such.json"]),
+        (["random:tiny", "--json-schema-file", __file__], [__file__, "not valid JSON", "line 1"]),
+        (["random:tiny", "--logit-bias", "999999=1"], ["logit_bias"]),
         (["random:tiny", "--temperature", "3"], ["temperature"]),
         (["random:qwen3.8-27b", "--vram-budget", "1GiB"], ["GiB", "--quantize"]),
     ],

@@ -7,6 +7,7 @@ missing or extra commas and brackets. Valid JSON keeps its value and the spellin
 import json
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -32,7 +33,8 @@ def quoted(text: str) -> str:
 def scalar(word: str) -> str | None:
     """The JSON for a number or a constant."""
     if _NUMBER.fullmatch(word):
-        return word if math.isfinite(float(word)) else None
+        # Many parsers refuse a number that no double can hold.
+        return word if math.isfinite(number := float(word)) else repr(math.copysign(sys.float_info.max, number))
     return _CONSTANTS.get(word.lower())
 
 
