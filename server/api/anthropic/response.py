@@ -15,6 +15,11 @@ from .signatures import sign
 
 Event = dict[str, Any]
 
+# Anthropic's schema requires these, so clients that are generated from it do too.
+_UNUSED_IN_MESSAGE = dict.fromkeys(("stop_details", "container"))
+_UNUSED_IN_USAGE = dict.fromkeys(("cache_creation_input_tokens", "server_tool_use"))
+_UNUSED_IN_FIRST_USAGE = dict.fromkeys(("cache_creation", "inference_geo", "service_tier"))
+
 
 class MessageEncoder:
     def __init__(self, model: str, *, omit_thinking: bool) -> None:
@@ -34,7 +39,8 @@ class MessageEncoder:
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,
-            "usage": _usage(prompt_tokens, cached=0, output=0),
+            **_UNUSED_IN_MESSAGE,
+            "usage": _usage(prompt_tokens, cached=0, output=0, thinking=0) | _UNUSED_IN_FIRST_USAGE,
         }
         return {"type": "message_start", "message": message}
 
@@ -48,12 +54,13 @@ class MessageEncoder:
                 yield self._delta(type="thinking_delta", thinking=delta.reasoning)
         if delta.content:
             if self._open != "text":
-                yield from self._start_block(type="text", text="")
+                yield from self._start_block(type="text", text="", citations=None)
             yield self._delta(type="text_delta", text=delta.content)
         for call in delta.calls:
             if call.opens:
                 call_id = f"toolu_{call.id.removeprefix('call_')}"
-                yield from self._start_block(type="tool_use", id=call_id, name=call.name, input={})
+                caller = {"type": "direct"}
+                yield from self._start_block(type="tool_use", id=call_id, name=call.name, input={}, caller=caller)
             if call.arguments:
                 yield self._delta(type="input_json_delta", partial_json=call.arguments)
             if call.closes:
@@ -102,7 +109,8 @@ class WholeMessage:
                 if "partial_json" in block:
                     block["input"] = _input(block.pop("partial_json"))
             case "message_delta":
-                self.message |= event["delta"] | {"usage": event["usage"], "timings": event["timings"]}
+                self.message |= event["delta"] | {"timings": event["timings"]}
+                self.message["usage"] |= event["usage"]
 
 
 def _input(arguments: str) -> object:
@@ -115,11 +123,10 @@ def _input(arguments: str) -> object:
 
 
 def _ending(reply: Reply) -> Event:
-    usage = _usage(len(reply.prompt_ids), reply.cached_tokens, len(reply.output_ids))
     return {
         "type": "message_delta",
-        "delta": {"stop_reason": _stop_reason(reply), "stop_sequence": reply.stop_string},
-        "usage": usage | {"output_tokens_details": {"thinking_tokens": reply.reasoning_tokens}},
+        "delta": {"stop_reason": _stop_reason(reply), "stop_sequence": reply.stop_string, **_UNUSED_IN_MESSAGE},
+        "usage": _usage(len(reply.prompt_ids), reply.cached_tokens, len(reply.output_ids), reply.reasoning_tokens),
         "timings": timings(reply),
     }
 
@@ -132,10 +139,11 @@ def _stop_reason(reply: Reply) -> str:
     return "end_turn" if reply.stop_string is None else "stop_sequence"
 
 
-def _usage(prompt: int, cached: int, output: int) -> dict[str, Any]:
+def _usage(prompt: int, cached: int, output: int, thinking: int) -> dict[str, Any]:
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,
-        "cache_creation_input_tokens": None,
         "output_tokens": output,
+        "output_tokens_details": {"thinking_tokens": thinking},
+        **_UNUSED_IN_USAGE,
     }

@@ -69,13 +69,20 @@ def test_a_message_has_thinking_text_and_exact_usage(ask):
         "end_turn",
     )
     assert thinking.signature and message.id.startswith("msg_")
-    assert message.usage.to_dict() == {
+    assert message.usage.to_dict(exclude_none=True) == {
         "input_tokens": len(PROMPT),
         "cache_read_input_tokens": 0,
-        "cache_creation_input_tokens": None,
         "output_tokens": 15,
         "output_tokens_details": {"thinking_tokens": 5},
     }
+
+
+def test_fields_that_anthropics_schema_requires_are_there_even_when_null(ask):
+    message = ask(CALLS, tools=[READ, SEARCH])
+    _, text, call, _ = message.content
+    assert {"stop_details", "container"} <= message.model_fields_set
+    assert {"cache_creation", "inference_geo", "server_tool_use", "service_tier"} <= message.usage.model_fields_set
+    assert "citations" in text.model_fields_set and call.caller.type == "direct"
 
 
 def test_calls_take_their_types_from_the_schema(ask):

@@ -97,7 +97,7 @@ def test_server_tools_are_skipped(prompt):
 def test_a_last_assistant_message_is_continued(served):
     served.core.script = " 42."
     fields = {"messages": [user("Hi"), assistant([text("It is")])], "thinking": {"type": "adaptive"}}
-    assert call(served.app, ASK | fields, path=MESSAGES)[1]["content"] == [text(" 42.")]
+    assert call(served.app, ASK | fields, path=MESSAGES)[1]["content"] == [text(" 42.") | {"citations": None}]
     assert served.core.prompts[0].endswith(f"Hi<|im_end|>\n{OPENING}\n</think>\n\nIt is")
 
 
