@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from ninfer.chat.reply import Delta, Reply
 from ninfer.chat.service import ChatService
 
-from ...http.content import event, json_response
+from ...http.content import comment, event, json_response
 from ...http.messages import Response
 from ..fields import Fields
 from ..timings import timings
@@ -97,7 +97,7 @@ class ChoiceEncoder(ABC):
     def ping(self) -> bytes:
         """An empty chunk, since a client's watchdog does not see comments."""
         unfinished = [index for index in range(self._count) if index not in self._replies]
-        return b"".join(event(self._chunk(index, self.NOTHING)) for index in unfinished[:1])
+        return event(self._chunk(unfinished[0], self.NOTHING)) if unfinished else comment()
 
     def fail(self, error: Exception) -> bytes:
         return event(describe(error)[1]) + _DONE

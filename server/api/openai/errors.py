@@ -36,10 +36,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
-    response = json_response(body, status)
-    if isinstance(error, HttpError):
-        response.headers |= error.headers
-    return response
+    return json_response(body, status)
 
 
 @contextmanager

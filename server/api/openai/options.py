@@ -32,6 +32,9 @@ def read_options(body: Fields, **own: tuple[Any, str]) -> tuple[ChatOptions, dic
     for option in dataclasses.fields(ChatOptions):
         name = next((name for name in (option.name, *_OTHER_NAMES.get(option.name, ())) if name in body), option.name)
         found[option.name] = own.get(option.name, (body.raw(name), name))
+    match body.raw("reasoning"):  # the field of Responses, which some clients send to the other routes too
+        case {"effort": effort} if effort is not None and "reasoning_effort" not in own:
+            found["reasoning_effort"] = effort, "reasoning.effort"
     template = body.child("chat_template_kwargs")
     for name in _TEMPLATE_OPTIONS:
         if name in template:

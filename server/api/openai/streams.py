@@ -22,7 +22,7 @@ Deltas = AsyncGenerator[tuple[int, Delta], None]  # each with the index of its r
 
 
 class Encoder(Protocol):
-    """Each method gives the bytes of some events, maybe of none."""
+    """Each method gives the bytes of some events. Only `start` and `encode` may have none."""
 
     def start(self) -> bytes: ...
 

@@ -7,6 +7,8 @@ from ninfer.chat.request import ToolChoice
 
 from ..fields import Fields
 
+MAX_ALLOWED_TOOLS = 512
+
 _MODES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none", "required": "required"}
 
 
@@ -22,7 +24,9 @@ def read_tool_choice(body: Fields, names_of: Callable[[Fields], list[str]]) -> T
         return ToolChoice("required", tuple(names), parallel=False)
     allowed = choice.child("allowed_tools") if "allowed_tools" in choice else choice
     mode = _MODES[allowed.one_of("mode", tuple(_MODES), "auto")]
-    names = [name for tool in allowed.children("tools") for name in names_of(tool)]
+    if len(allowed.optional("tools", list) or ()) > MAX_ALLOWED_TOOLS:
+        raise allowed.must_be("tools", f"a list of at most {MAX_ALLOWED_TOOLS} tools")
+    names = list(dict.fromkeys(name for tool in allowed.children("tools") for name in names_of(tool)))
     if not names and mode == "required":
         raise allowed.must_be("tools", "a list of at least one function")
     return ToolChoice(mode, tuple(names), parallel) if names else ToolChoice("none")

@@ -3,11 +3,12 @@
 import itertools
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from ninfer.chat.reply import CallDelta, Delta, Logprob, Reply
 
-from ....http.content import event
+from ....http.content import comment, event
 from ...timings import timings
 from ..errors import describe
 from .output import CALLS, Call, Events, Json, Message, OutputItem, Reasoning
@@ -24,7 +25,8 @@ class ResponseBuilder:
         self._keep = keep
         self._item: OutputItem | None = None
         self._output: list[Json] = []
-        self._logprobs: list[Logprob] = []  # of tokens whose text is yet to come
+        self._logprobs: deque[Logprob] = deque()  # of tokens whose text is yet to come
+        self._has_called = False  # after that, there is no telling which tokens belong to a message
         self.response: Json = {
             "id": f"resp_{secrets.token_hex(16)}",
             "object": "response",
@@ -39,18 +41,16 @@ class ResponseBuilder:
         }
 
     def feed(self, delta: Delta) -> Events:
-        # The open call ends before anything else in the delta begins.
-        for call in itertools.takewhile(lambda call: not call.opens, delta.calls):
-            yield from self._extend_call(call)
         if delta.reasoning:
             if not isinstance(self._item, Reasoning):
                 yield from self._open(Reasoning(self._request.seal_reasoning))
             assert self._item
             yield from self._placed(self._item.extend(delta.reasoning))
-        self._logprobs += delta.logprobs
-        if delta.content or (delta.reply and self._logprobs and isinstance(self._item, Message)):
+        if not self._has_called:
+            self._logprobs += delta.logprobs
+        if delta.content:
             yield from self._say(delta.content)
-        for call in itertools.dropwhile(lambda call: not call.opens, delta.calls):
+        for call in delta.calls:
             yield from self._extend_call(call)
         if delta.reply:
             yield from self._finish(delta.reply)
@@ -69,10 +69,11 @@ class ResponseBuilder:
             yield from self._open(Message())
         assert isinstance(self._item, Message)
         yield from self._placed(self._item.extend(text, self._logprobs))
-        self._logprobs = []
 
     def _extend_call(self, call: CallDelta) -> Events:
         if call.opens:
+            self._has_called = True
+            self._logprobs.clear()
             callee = self._request.toolbox.callee(call.name)
             yield from self._open(CALLS[callee.kind](call.id, callee))
         assert isinstance(self._item, Call)
@@ -139,7 +140,11 @@ class EventEncoder:
     def ping(self) -> bytes:
         """Codex's idle timer does not see comments."""
         response = self._builder.response
-        return self._encoded([("in_progress", {"response": response})] if response["status"] == "in_progress" else [])
+        return (
+            self._encoded([("in_progress", {"response": response})])
+            if response["status"] == "in_progress"
+            else comment()
+        )
 
     def fail(self, error: Exception) -> bytes:
         return self._encoded(self._builder.fail(error))

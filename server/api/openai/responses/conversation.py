@@ -14,7 +14,7 @@ _MEDIA_PARTS = {"input_image": "image_url", "input_video": "video_url"}
 
 
 class Conversation:
-    """The model's items that follow one another make one assistant turn, as the model wrote them."""
+    """Each item is one message. The chat layer joins the model's messages that follow one another into one turn."""
 
     def __init__(self, instructions: str | None, toolbox: Toolbox) -> None:
         self.messages: list[dict[str, Any]] = []
@@ -51,21 +51,14 @@ class Conversation:
         self.spellings[f"messages[{len(self.messages)}]"] = path
         self.messages.append(message)
 
-    def _turn(self, item: Fields) -> dict[str, Any]:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self._append({"role": "assistant", "content": ""}, item.path)
-        return self.messages[-1]
-
     def _say(self, item: Fields, key: str, text: str) -> None:
         if text:
-            turn = self._turn(item)
-            turn[key] = f"{turn[key]}\n\n{text}" if turn.get(key) else text
+            self._append({"role": "assistant", key: text}, item.path)
 
     def _call(self, item: Fields, name: str, arguments: object) -> None:
-        calls = self._turn(item).setdefault("tool_calls", [])
-        self.spellings[f"messages[{len(self.messages) - 1}].tool_calls[{len(calls)}].function"] = item.path
-        function = {"name": name, "arguments": arguments}
-        calls.append({"id": item.optional("call_id", str), "type": "function", "function": function})
+        self.spellings[f"messages[{len(self.messages)}].tool_calls[0].function"] = item.path
+        call = {"id": item.optional("call_id", str), "function": {"name": name, "arguments": arguments}}
+        self._append({"role": "assistant", "tool_calls": [call]}, item.path)
 
     def _result(self, item: Fields, content: object) -> None:
         self.spellings[f"messages[{len(self.messages)}].content"] = item.where("output")

@@ -3,7 +3,8 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
@@ -74,6 +75,7 @@ class Message(OutputItem):
     def __init__(self) -> None:
         super().__init__()
         self._logprobs: list[Json] = []
+        self._unscored = 0  # bytes of the text
 
     def fields(self) -> Json:
         return {"type": "message", "role": "assistant", "content": [self._part()] if self._pieces else []}
@@ -81,9 +83,15 @@ class Message(OutputItem):
     def opening(self) -> Events:
         yield "content_part.added", {"content_index": 0, "part": self._part()}
 
-    def extend(self, text: str, logprobs: Sequence[Logprob] = ()) -> Events:
+    def extend(self, text: str, logprobs: deque[Logprob] | None = None) -> Events:
+        """It takes from `logprobs` the tokens that begin within the text."""
         self._pieces.append(text)
-        self._logprobs += (new := entries(logprobs))
+        self._unscored += len(text.encode())
+        taken = []
+        while logprobs and self._unscored > 0:
+            taken.append(logprobs.popleft())
+            self._unscored -= len(taken[-1].text)
+        self._logprobs += (new := entries(taken))
         yield "output_text.delta", {"content_index": 0, "delta": text, "logprobs": new}
 
     def closing(self) -> Events:

@@ -63,7 +63,6 @@ def _options(body: Fields, with_logprobs: bool) -> tuple[ChatOptions, dict[str, 
     return read_options(
         body,
         max_tokens=(body.raw("max_output_tokens"), "max_output_tokens"),
-        reasoning_effort=(body.child("reasoning").raw("effort"), "reasoning.effort"),
         top_logprobs=(top_logprobs, "top_logprobs"),
     )
 

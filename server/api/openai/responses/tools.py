@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ninfer.chat.request import Tool
+from ninfer.errors import RequestError
 
 from ...fields import Fields
 
 SEARCH_NAME = "tool_search"
 CUSTOM_ARGUMENT = "input"
+MAX_TOOLS = 4096  # with those inside namespaces, and those that searches found
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Toolbox:
         self.functions: list[Tool] = []
         self.spellings: dict[str, str] = {}
         self._callees: dict[str, Callee] = {}
+        if len(body.optional("tools", list) or ()) > MAX_TOOLS:
+            raise _too_many()
         tools = list(body.children("tools"))
         # Without a search that could find them, deferred tools would stay unknown to the model.
         searchable = any(map(_is_client_search, tools))
@@ -91,6 +95,8 @@ class Toolbox:
             function["description"] = description
         function |= signature
         if callee.function_name not in self._callees:
+            if len(self._callees) == MAX_TOOLS:
+                raise _too_many()
             self._callees[callee.function_name] = callee
             where = f"tools[{len(self.functions)}]"
             self.spellings |= {where: tool.path, f"{where}.function": tool.path}
@@ -101,6 +107,10 @@ class Toolbox:
         elif not deferred and self._callees[callee.function_name] != callee:
             raise tool.must_be("name", f"unique, but another tool is also {callee.function_name!r:.200} to the model")
         return [function]
+
+
+def _too_many() -> RequestError:
+    return RequestError(f"tools must have at most {MAX_TOOLS} tools in all", "tools")
 
 
 def _is_client_search(tool: Fields) -> bool:
