@@ -36,7 +36,7 @@ class Turn:
     call_ids: list
     ending: str  # "answer" or "calls", or else the API's own word
     tokens: tuple  # of the prompt and of the output
-    accepted_drafts: int | None = None  # only Chat Completions tells
+    timings: dict
 
 
 class ChatCompletions:
@@ -81,7 +81,7 @@ class ChatCompletions:
             call_ids=[call.id for call in calls],
             ending={"stop": "answer", "tool_calls": "calls"}.get(choice.finish_reason, choice.finish_reason),
             tokens=(completion.usage.prompt_tokens, completion.usage.completion_tokens),
-            accepted_drafts=last.timings.get("draft_n_accepted", 0),
+            timings=last.timings,
         )
 
 
@@ -128,6 +128,7 @@ class Responses:
             call_ids=[call.call_id for call in calls],
             ending=("calls" if calls else "answer") if response.status == "completed" else response.status,
             tokens=(response.usage.input_tokens, response.usage.output_tokens),
+            timings=response.timings,
         )
 
     def _accumulate(self, fields):
@@ -187,9 +188,10 @@ class Messages:
             fields["output_config"] = {"format": {"type": "json_schema", "schema": wishes.schema}}
         if self.streamed:
             with self.client.messages.stream(**fields) as stream:
+                [last] = (event for event in stream if event.type == "message_delta")
                 message = stream.get_final_message()
         else:
-            message = self.client.messages.create(**fields)
+            last = message = self.client.messages.create(**fields)
         self.history.append({"role": "assistant", "content": message.content})
         calls = [block for block in message.content if block.type == "tool_use"]
         usage = message.usage
@@ -200,4 +202,5 @@ class Messages:
             call_ids=[call.id for call in calls],
             ending={"end_turn": "answer", "tool_use": "calls"}.get(message.stop_reason, message.stop_reason),
             tokens=(usage.input_tokens + (usage.cache_read_input_tokens or 0), usage.output_tokens),
+            timings=last.timings,
         )

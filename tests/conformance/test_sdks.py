@@ -62,6 +62,8 @@ def finish_loop(chat, turn, wishes, *results):
     assert (turn.ending, turn.text) == ("calls", "")
     last = chat.report(dict(zip(turn.call_ids, results, strict=True)), wishes)
     assert (last.ending, last.text, last.calls) == ("answer", f"The result is: {'; '.join(results)}", [])
+    for reply in (turn, last):
+        assert reply.timings["draft_n_accepted"] >= reply.tokens[1] / 3
     return last
 
 
@@ -141,14 +143,6 @@ def test_a_schema_binds_the_answer_and_not_the_reasoning(chat, thinking):
     answer = json.loads(turn.text)
     jsonschema.validate(answer, schema)
     assert (turn.ending, answer["name"], answer["age"]) == ("answer", "Alice", 30)
+    assert turn.timings["draft_n_accepted"]
     assert bool(turn.reasoning) == thinking
     assert "{" not in turn.reasoning
-
-
-@pytest.mark.parametrize("api", [ChatCompletions])
-def test_drafts_are_accepted_inside_calls_and_after_them(chat):
-    wishes = Wishes(TOOLS)
-    turn = chat.say("Run the command: echo hello", wishes)
-    assert turn.calls == [("bash", {"command": "echo hello"})]
-    for reply in (turn, finish_loop(chat, turn, wishes, "hello")):
-        assert reply.accepted_drafts >= reply.tokens[1] / 3
