@@ -45,6 +45,7 @@ class ReplyParser:
         self._stops = StopFilter(stops)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._thoughts = Thoughts(prompt.tools) if prompt.reasoning == "open" and self._end_think is not None else None
+        self._undecided: Thoughts | None = None  # they have ended, but their last calls are real if no answer follows
         self._splitter = CallSplitter(prompt.tools) if prompt.tools else None
         self._transcript = Transcript()
         self._framing = 0  # how many more newlines would count as framing </think>
@@ -122,7 +123,8 @@ class ReplyParser:
 
     def _read_reasoning(self, thoughts: Thoughts, token: int) -> None:
         if token == self._end_think:
-            self._transcript.add_reasoning(thoughts.feed(self._flush()) + thoughts.release())
+            self._transcript.add_reasoning(thoughts.feed(self._flush()))
+            self._undecided = thoughts
             # A constraint may demand that the answer begin with a newline.
             self._thoughts, self._framing = None, 2 if self._constrained else sys.maxsize
         else:
@@ -140,6 +142,9 @@ class ReplyParser:
             newlines = min(len(text) - len(text.lstrip("\n")), self._framing)
             text = text[newlines:]
             self._framing = 0 if text else self._framing - newlines
+        if self._undecided and text:
+            self._transcript.add_reasoning(self._undecided.release())
+            self._undecided = None
         if self._splitter and self._constrained and text.strip() and not (opens_call or self._calling):
             self._record(self._splitter.finish(cut=True))
             self._splitter = None
@@ -159,12 +164,12 @@ class ReplyParser:
     def _finish(self) -> None:
         if self._thoughts:
             self._transcript.add_reasoning(self._thoughts.feed(self._flush()))
-            calls = [] if self._cut else self._thoughts.final_calls()
-            self._calling = bool(calls)
-            self._transcript.add_reasoning(self._thoughts.release())
-            self._record(calls)
-            return
         self._write(self._flush())
+        if thoughts := self._thoughts or self._undecided:
+            calls = [] if self._cut else thoughts.final_calls()
+            self._calling = bool(calls)
+            self._transcript.add_reasoning(thoughts.release())
+            self._record(calls)
         if self._splitter:
             self._record(self._splitter.finish(cut=self._cut))
         self._transcript.add_content(self._stops.release())

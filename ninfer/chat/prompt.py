@@ -54,10 +54,11 @@ class Prompter:
             return Prompt(self._within(max_context, request.prompt, "prompt"), "closed")
         text, reasoning = self._render(request)
         self._check_choice(request)
+        ids = self._within(max_context, text, "messages")
         functions = [tool["function"] for tool in request.tools or ()]
         callable_ = functions if self.call_format and request.tool_choice.mode != "none" else []
         tools = {function["name"]: argument_types(function.get("parameters")) for function in reversed(callable_)}
-        return Prompt(self._within(max_context, text, "messages"), reasoning, tools)
+        return Prompt(ids, reasoning, tools)
 
     def count(self, request: ChatRequest) -> int:
         """Exact up to LONGEST_TEXT characters. After that, it may be a token off for each such length."""

@@ -5,6 +5,7 @@ never refused here: what cannot be understood restricts nothing.
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
@@ -28,6 +29,7 @@ _KEYWORDS_OF = {
     "string": ("pattern", "minLength", "maxLength"),
     "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
 }
+_LIKE_JSON = re.compile(r"[-0-9\[{]|(?i:true|false|null|none)$")
 _LONGEST_CHAIN = 64  # of references and combinators
 
 Schema = Mapping[str, Any]
@@ -36,7 +38,7 @@ Schema = Mapping[str, Any]
 @dataclass(frozen=True)
 class ValueType:
     kinds: frozenset[str] = KINDS  # an integer is a number
-    strings: frozenset[str] = frozenset()  # listed by `enum` or `const`, so strings whatever they look like
+    strings: frozenset[str] = frozenset()  # in its `enum` or `const`, which could be taken for other values
 
     def __or__(self, other: "ValueType") -> "ValueType":
         return ValueType(self.kinds | other.kinds, self.strings | other.strings)
@@ -137,7 +139,7 @@ def _named(schema: Schema) -> ValueType:
 
 def _listed(schema: Schema) -> ValueType:
     values = [schema["const"]] if "const" in schema else _list(schema.get("enum"))
-    strings = frozenset(value for value in values if isinstance(value, str))
+    strings = frozenset(value for value in values if isinstance(value, str) and _LIKE_JSON.match(value))
     return _or_any(ValueType(frozenset(map(kind_of, values)), strings))
 
 

@@ -8,7 +8,7 @@ from .schema import ArgumentTypes
 
 
 class Thoughts:
-    """A call here is real only if the turn ends on it, and otherwise the model was just thinking about one.
+    """A call here is real only if the turn ends with nothing more said. Otherwise it was just a thought.
 
     So it is held back until that is known, and comes out once, as the one or the other.
     """

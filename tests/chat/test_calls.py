@@ -66,9 +66,11 @@ def stream(text, *, cut=False, reasoning="closed", stops=(), constrained=False, 
     while not parser.ended:
         group, ids = ids[: (size := next(groups))], ids[size:]
         deltas += parser.feed(Update(group, 0, 0, None if ids else "length" if cut else "stop"))
-    reply, calls = parser.reply(), []
+    reply, calls, answering = parser.reply(), [], False
     for delta in deltas:
         assert not (delta.content and calls and not calls[-1][3]), "text arrived inside a call"
+        assert not (delta.reasoning and answering), "reasoning arrived after the answer had begun"
+        answering = answering or delta.content or delta.calls
         for part in delta.calls:
             if part.opens:
                 assert all(closed for *_, closed in calls)
@@ -214,8 +216,9 @@ class TestBothForms:
         assert parse(f"Before.\n\n{write('f')}\nAfter.").content == "Before.\nAfter."
         assert parse("No call. \n").content == "No call. \n"
 
-    def test_a_call_that_ends_the_turn_while_thinking_is_real_and_comes_once(self, write):
-        reply = parse(f"I look.\n\n{write('f', path='a')}\n{write('f', path='b')}\n", reasoning="open")
+    @pytest.mark.parametrize("ending", ["", "\n", "\n</think>\n\n"])
+    def test_a_call_that_ends_the_turn_while_thinking_is_real_and_comes_once(self, write, ending):
+        reply = parse(f"I look.\n\n{write('f', path='a')}\n{write('f', path='b')}{ending}", reasoning="open")
         assert called(reply) == [("f", {"path": "a"}), ("f", {"path": "b"})]
         assert (reply.reasoning, reply.content, reply.finish_reason) == ("I look.", "", "tool_calls")
 

@@ -241,6 +241,27 @@ def test_any_order_of_messages_is_served_and_loses_no_text(render):
         assert prompt.count("<|im_start|>") == prompt.count("<|im_end|>") + 1
 
 
+def test_a_request_with_any_value_in_any_place_is_served_or_refused_by_name(files):
+    schema = {"properties": {"a": {"anyOf": [{"$ref": "#"}], "type": ["string"], "enum": [1]}}}
+    reference = {"type": "tool_reference", "tool_name": "f"}
+    messages = [user([{"type": "text", "text": "Q"}]), calls("a", reasoning="Hm."), result("a", [reference])]
+    prompter = Prompter(files, XML_TEMPLATE)
+
+    def damaged(value):
+        yield from (None, 1, True, "", "\ud800", [], [[]], [None], {}, {"type": []})
+        if isinstance(value, dict):
+            yield from ({**value, key: worse} for key in value for worse in damaged(value[key]))
+        elif isinstance(value, list):
+            yield from ([*value[:i], worse, *value[i + 1 :]] for i in range(len(value)) for worse in damaged(value[i]))
+
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for given in [*((worse, tools) for worse in damaged(messages)), *((messages, worse) for worse in damaged(tools))]:
+        try:
+            assert prompter(ChatRequest(*given), 10**6).ids
+        except RequestError as error:
+            assert str(error).startswith(error.field)
+
+
 def test_the_form_of_calls_is_told_from_the_template(files, prompter):
     assert prompter.call_format == "xml"
     assert [Prompter(files, source).call_format for source in (JSON_TEMPLATE, "{{ messages }}")] == ["json", None]
