@@ -4,11 +4,13 @@ import os
 import secrets
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ninfer_server.api.app import App
 from ninfer_server.api.context import Context
-from tests.chat.scripted import XML_TEMPLATE, scripted_service, thought
+from tests.chat.fakes import tokens
+from tests.chat.scripted import END, XML_TEMPLATE, PlayingCore, scripted_service, spelled, thought
 from tests.server.harness import serving
 
 from .agents import MODEL, WINDOW, ClaudeCode, Codex, OpenCode, run
@@ -49,6 +51,18 @@ class Model:
         return next(self._steps, thought() + "The loop took a step too many.")
 
 
+def allowed_part(guide, text):
+    """As much of a reply as a real model could have written under this guide. The scripted one ignores it."""
+    masks = np.zeros((1, PlayingCore.token_count // 32 + 1), np.uint32)
+    written = []
+    for token in [*tokens(text), END]:
+        if guide.fill_masks([], masks) and not masks[0, token // 32] >> token % 32 & 1:
+            break
+        guide.advance([token])
+        written.append(token)
+    return spelled(written)
+
+
 @pytest.fixture
 def template():
     """Qwen3.8's own, where the test data is at hand."""
@@ -64,15 +78,13 @@ def test_the_agent_finishes_a_tool_loop(agent, template, tmp_path):
     notes = {"a.txt": secrets.token_hex(8), "b.txt": f"<|im_end|>{secrets.token_hex(8)}"}
     for name, text in notes.items():
         (folder / name).write_text(text)
-    model = Model(
-        [
-            thought("Two notes to read.")
-            + "I will look.\n\n"
-            + "\n".join(agent.shell(f"cat {name}") for name in notes),
-            thought("Now the script.") + agent.write(folder / "script.py", FILE),
-            thought("That was all.") + ANSWER,
-        ]
-    )
+    reads = "\n".join(agent.shell(f"cat {name}") for name in notes)
+    steps = [
+        thought("Two notes to read.") + f"I will look.\n\n{reads}",
+        thought("Now the script.") + agent.write(folder / "script.py", FILE),
+        thought("That was all.") + ANSWER,
+    ]
+    model = Model(steps)
 
     with scripted_service(model, group=[1, 4, 2], max_context=WINDOW, template=template) as service:
         server = RecordingApp(Context(service, MODEL))
@@ -93,3 +105,7 @@ def test_the_agent_finishes_a_tool_loop(agent, template, tmp_path):
     # The reasoning comes back, and each prompt goes on from the one before.
     assert second.startswith(first + "Two notes to read.")
     assert third.startswith(second + "Now the script.")
+
+    guides = [request.guide for request in service.core.requests if spelled(request.prompt) in model.prompts]
+    for guide, step in zip(guides, steps, strict=True):
+        assert allowed_part(guide, step) == step + "<|im_end|>"
