@@ -4,20 +4,45 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from ..backend.operands import MAX_WIDTH, PAGE_TOKENS
-from ..engine.benchmark import SAMPLING, Benchmark, Decode, Prefill, Rounds, Timed
+from ..chat.checkpoint import read_text_files
+from ..chat.grammar import Guides, Wishes
+from ..chat.request import Constraint
+from ..chat.tokenizer import Tokenizer
+from ..engine.benchmark import SAMPLING, Benchmark, Decode, Guided, Prefill, Rounds, Timed
 from ..engine.core import Core
 from ..engine.options import EngineOptions, LengthPolicy
 from ..engine.plan import size_text
+from ..engine.request import Guide
+from ..weights.files import read_json
 from ..weights.source import open_source
 from .options import add_engine_options, engine_options, positive, run_command
 
 log = logging.getLogger("ninfer")
 _FEWEST_RUNS = 3
 _SMALLEST_AUTOMATIC_CHUNK = 128
+
+# Its strings have limits, or random weights would never leave the first. That also makes its masks dearer.
+_ORDER = {
+    "type": "object",
+    "properties": {
+        "id": {"type": "integer", "minimum": 1, "maximum": 1_000_000},
+        "customer": {"type": "string", "maxLength": 40},
+        "status": {"enum": ["pending", "paid", "shipped", "returned"]},
+        "total": {"type": "number", "minimum": 0, "maximum": 100_000},
+        "gift": {"type": "boolean"},
+        "tags": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+        "note": {"type": "string", "maxLength": 120},
+    },
+    "required": ["id", "customer", "status", "total", "gift", "tags", "note"],
+    "additionalProperties": False,
+}
+_ENDLESS = 1 << 20  # items
 
 
 @dataclass(frozen=True)
@@ -35,6 +60,7 @@ class Report:
     decode: list[Decode]  # without speculation
     drafts: list[str]  # the strategies that `rounds` measured
     rounds: list[Rounds]
+    json_schema: list[Guided]
     other_memory: int | None  # bytes in use on a GPU beyond weights, KV and state
     memory_growth: int | None  # how that changed after the start
 
@@ -69,6 +95,13 @@ class Report:
                 f"{row.tokens_per_round:8.2f}{'-' if row.acceptance is None else f'{row.acceptance:.1%}':>10}"
                 for row in self.rounds
             ]
+        if self.json_schema:
+            lines += ["", "Schema   context  lanes    drafts  plain tok/s       tok/s    cost"]
+            lines += [
+                f"{row.context:16,}{row.lanes:7}{row.drafts:>10}{row.plain_tokens_per_second:13,.1f}"
+                f"{row.tokens_per_second:12,.1f}{row.cost:8.1%}"
+                for row in self.json_schema
+            ]
         return "\n".join(lines)
 
 
@@ -81,6 +114,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--lanes", type=_numbers, default="1,8", metavar="LIST", help="lanes at the first depth (default: %(default)s)")
     add("--tokens", type=positive, default=64, metavar="N", help="decode rounds in a run (default: %(default)s)")
     add("--runs", type=_runs, default=_FEWEST_RUNS, metavar="N", help="runs after the warm-up (default: %(default)s)")
+    add(
+        "--json-schema",
+        nargs="?",
+        const="",
+        metavar="FILE",
+        help="also decode an endless array of values that match this JSON Schema, or a built-in one",
+    )
     add("--json", action="store_true", help="print JSON instead of a table")
     return run_command(parser, _run, argv)
 
@@ -102,8 +142,11 @@ def _run(args: argparse.Namespace) -> None:
     variants = _variants(options, args.spec_length_policy)
     drafts: list[str] = []
     timings: dict[str, list[Timed]] = {}
+    guided: list[Guided] = []
+    tokenizer = None if args.json_schema is None else read_text_files(source.folder).tokenizer
+    new_guide = _schema_guides(tokenizer, args.json_schema) if tokenizer else None
     for variant in variants:
-        with Core(source, _sized(variant, args, decodes)) as core:
+        with Core(source, _sized(variant, args, decodes), token_count=tokenizer.size if tokenizer else None) as core:
             log.info("Measuring...")
             benchmark = Benchmark(core, args.runs)
             if variant is variants[0]:
@@ -114,6 +157,9 @@ def _run(args: argparse.Namespace) -> None:
             else:
                 drafts.append(core.plan.drafts)
                 timings[variant.spec_length_policy] = [benchmark.time_rounds(*size, args.tokens) for size in decodes]
+            if new_guide:
+                policy = "none" if variant.spec == "none" else variant.spec_length_policy
+                guided += [benchmark.guided(*size, args.tokens, policy, new_guide) for size in decodes]
             if variant is variants[0]:
                 after = benchmark.other_memory()
     report = Report(
@@ -130,10 +176,22 @@ def _run(args: argparse.Namespace) -> None:
         decode=decode,
         drafts=drafts,
         rounds=[Rounds.beside(row, policy, timings[policy][i]) for i, row in enumerate(decode) for policy in timings],
+        json_schema=guided,
         other_memory=after,
         memory_growth=None if before is None or after is None else after - before,
     )
     print(json.dumps(asdict(report), indent=2) if args.json else report.table())
+
+
+def _schema_guides(tokenizer: Tokenizer, path: str) -> Callable[[], Guide | None]:
+    item = {
+        "$id": "urn:ninfer:item",
+        **(read_json(Path(path)) if path else _ORDER),
+    }  # the id keeps its references valid
+    constraint = Constraint("json_schema", {"type": "array", "items": item, "minItems": _ENDLESS}, "--json-schema")
+    new_guide = partial(Guides(tokenizer, frozenset()).build, Wishes(constraint=constraint, reasoning="closed"))
+    new_guide()  # so that a refusal does not wait for the weights
+    return new_guide
 
 
 def _variants(options: EngineOptions, policy: LengthPolicy | None) -> list[EngineOptions]:

@@ -3,6 +3,7 @@
 import queue
 import statistics
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -16,7 +17,7 @@ from ..backend.program import Program
 from ..cache.pool import pages_for
 from ..errors import RequestError
 from .core import Core, Ticket
-from .request import Listener, Sampling, TokenRequest, Update
+from .request import Guide, Listener, Sampling, TokenRequest, Update
 from .workspace import Workspace
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # what Qwen recommends
@@ -43,6 +44,22 @@ class Decode:
 class Timed(NamedTuple):
     runs: list[float]  # the seconds of a round in each
     updates: list[Update]  # of every lane in those runs
+
+    def rate(self, lanes: int) -> float:
+        """Tokens a second, of all lanes together."""
+        return lanes * statistics.fmean(len(update.tokens) for update in self.updates) / statistics.median(self.runs)
+
+
+@dataclass(frozen=True)
+class Guided:
+    """Decoding with a guide in every lane, beside the same without."""
+
+    lanes: int
+    context: int
+    drafts: str  # their length policy, or "none"
+    plain_tokens_per_second: float
+    tokens_per_second: float
+    cost: float  # the share of the plain rate that is lost
 
 
 @dataclass(frozen=True)
@@ -103,6 +120,14 @@ class Benchmark:
         read = plan.streamed_weights // lanes + kv + plan.state // plan.limits.lanes
         return Decode(lanes, context, lanes / rate, rate, rates, read, read * rate / self.read_ceiling)
 
+    def guided(
+        self, lanes: int, context: int, rounds: int, drafts: str, new_guide: Callable[[], Guide | None]
+    ) -> Guided:
+        """The two are timed one straight after the other, because a card's clock drifts by as much as they differ."""
+        plain = self.time_rounds(lanes, context, rounds).rate(lanes)
+        rate = self.time_rounds(lanes, context, rounds, [new_guide() for _ in range(lanes)]).rate(lanes)
+        return Guided(lanes, context, drafts, plain, rate, 1 - rate / plain)
+
     def other_memory(self) -> int | None:
         """The bytes in use on a GPU beyond weights, KV and state, by the driver's count. Other processes add to it."""
         device, plan = self._core.device, self._core.plan
@@ -111,7 +136,7 @@ class Benchmark:
         used = device.total_bytes - self._core.inspect(lambda _: device.free_bytes())
         return used - plan.weights - plan.kv - plan.state
 
-    def time_rounds(self, lanes: int, context: int, rounds: int) -> Timed:
+    def time_rounds(self, lanes: int, context: int, rounds: int, guides: Sequence[Guide | None] = ()) -> Timed:
         """The warm-up and the runs are successive stretches of one generation, so that prompts are read only once.
         They begin when the last lane has its first token."""
         limits, total = self._core.plan.limits, (1 + self._runs) * rounds
@@ -122,7 +147,9 @@ class Benchmark:
         def listener_for(lane: int) -> Listener:
             return lambda update: arrivals.put((lane, time.perf_counter(), update))
 
-        tickets = [self._submit(context, None, listener_for(lane)) for lane in range(lanes)]
+        tickets = [
+            self._submit(context, None, listener_for(lane), guides[lane] if guides else None) for lane in range(lanes)
+        ]
         times: list[list[float]] = [[] for _ in tickets]
         updates = []
         try:
@@ -140,9 +167,9 @@ class Benchmark:
             self._core.inspect(lambda workspace: workspace.device.synchronize())
         return Timed([float(seconds / rounds) for seconds in np.diff(last[rounds::rounds])], updates)
 
-    def _submit(self, length: int, max_tokens: int | None, listener: Listener) -> Ticket:
+    def _submit(self, length: int, max_tokens: int | None, listener: Listener, guide: Guide | None = None) -> Ticket:
         prompt = self._random.integers(self._core.token_count, size=length).tolist()
-        return self._core.submit(TokenRequest(prompt, SAMPLING, max_tokens), listener)
+        return self._core.submit(TokenRequest(prompt, SAMPLING, max_tokens, guide=guide), listener)
 
     def _read_ceiling(self, workspace: Workspace) -> float:
         arena = workspace.model.head.data.arena  # that of all the weights

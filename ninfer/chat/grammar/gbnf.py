@@ -4,6 +4,8 @@ from llguidance import gbnf_to_lark as converter
 
 from .lark import UnusableError
 
+MAX_RULES = 1000  # the converter's time grows with the square
+
 
 class _Parser(converter.GrammarParser):
     def _parse_char(self, pos: converter.Position) -> tuple[str, converter.Position]:
@@ -18,6 +20,8 @@ class _Parser(converter.GrammarParser):
 def gbnf_rules(source: str) -> str:
     try:
         rules = _Parser().parse(source)
+        if len(rules) > MAX_RULES:
+            raise ValueError(f"it has more than {MAX_RULES} rules")
         converter.resolve(rules)
         for rule in rules.values():
             rule.comment = ""

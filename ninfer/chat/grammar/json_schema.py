@@ -19,6 +19,7 @@ _HOLDS_SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 )
 _NAMES_SCHEMAS = frozenset({"properties", "patternProperties", "$defs", "definitions"})
+_NOTES = frozenset({"title", "description", "examples", "$comment"})  # most of a real schema's size
 # llguidance refuses these keywords even with values that ask for nothing. Zod writes the second for every record.
 _NEUTRAL: dict[str, list[Any]] = {"uniqueItems": [False], "propertyNames": [{"type": "string"}, {}, True]}
 
@@ -44,7 +45,7 @@ def serialized(schema: object) -> str:
 
 
 def parsed(text: str) -> Schema:
-    """The schema, without the keywords that restrict nothing but that llguidance would refuse."""
+    """The schema, without the keywords that restrict nothing."""
     schema = json.loads(text)
     if schema is False:
         raise UnusableError("nothing matches it", "unsatisfiable")
@@ -77,5 +78,7 @@ def _without_annotations(schema: Schema) -> Schema:
     return {
         keyword: value
         for keyword, value in schema.items()
-        if value not in _NEUTRAL.get(keyword, ()) and (keyword != "format" or str(value) in FORMATS)
+        if keyword not in _NOTES
+        and value not in _NEUTRAL.get(keyword, ())
+        and (keyword != "format" or str(value) in FORMATS)
     }

@@ -6,19 +6,14 @@ import re
 import llguidance
 
 from ...errors import RequestError
+from . import trial
 
 ANY = "/(?s:.*)/"
+# For use under a negation. It takes broken UTF-8 too, so llguidance sees without a search that nothing is left.
+ANY_BYTES = r"(~/[^\s\S]/)"
 MAX_SOURCE_BYTES = 1 << 20
 
-LIMITS = llguidance.LLParserLimits(
-    # The defaults, many times over: an enum of thousands of values, or hundreds of tools, are real use.
-    max_items_in_row=20_000,
-    initial_lexer_fuel=10_000_000,
-    step_lexer_fuel=2_000_000,
-    step_max_items=500_000,
-    verbose_errors=False,
-)
-
+_LARGEST_WITHOUT_TRIAL = 8192  # characters, too few to overflow a stack
 _LONGEST_COMPLAINT = 300
 
 
@@ -49,11 +44,14 @@ class UnusableError(Exception):
 
 def grammar(rules: str) -> str:
     """Without forcing, a fixed text may be spelled with any tokens, so the model and its drafter keep their habits."""
-    return llguidance.LLMatcher.grammar_from_lark('%llguidance {"no_forcing": true}\n' + rules)
+    text = llguidance.LLMatcher.grammar_from_lark('%llguidance {"no_forcing": true}\n' + rules)
+    if len(rules) > _LARGEST_WITHOUT_TRIAL and not trial.survives(text):
+        raise UnusableError(f"it is too deep or too complex to compile in {trial.MOST_SECONDS} seconds", "unsupported")
+    return text
 
 
 def check(rules: str) -> None:
-    failed, complaints = llguidance.LLMatcher.validate_grammar_with_warnings(grammar(rules), limits=LIMITS)
+    failed, complaints = llguidance.LLMatcher.validate_grammar_with_warnings(grammar(rules), limits=trial.LIMITS)
     if failed:
         raise UnusableError.from_complaint(complaints[0])
 

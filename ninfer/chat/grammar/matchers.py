@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from llguidance import LLMatcher
 
 from . import lark
+from .trial import LIMITS
 from .vocabulary import Vocabulary
 
 _KEPT = 64
@@ -32,9 +33,9 @@ class Matchers:
             return matcher.deep_copy()
 
     def _compile(self, rules: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary.for_matchers, lark.grammar(rules), log_level=0, limits=lark.LIMITS)
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()  # a grammar that matches nothing fails only now
-        if trial.is_error():
-            raise lark.UnusableError.from_complaint(trial.get_error())
+        matcher = LLMatcher(self._vocabulary.for_matchers, lark.grammar(rules), log_level=0, limits=LIMITS)
+        copy = matcher.deep_copy()
+        copy.compute_bitmask()  # a grammar that matches nothing fails only now
+        if copy.is_error():
+            raise lark.UnusableError.from_complaint(copy.get_error())
         return matcher

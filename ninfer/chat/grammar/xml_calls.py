@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from ..schema import kind_of
 from . import json_schema, lark
 from .formats import FORMATS
-from .lark import ANY, UnusableError, literal, one_of
+from .lark import ANY, ANY_BYTES, UnusableError, literal, one_of
 from .parameters import Case, Parameter, enums_of, kinds_of
 
 _NEXT_TAGS = {"more": '"<parameter="', "last": '"</function>"'}
@@ -26,8 +26,8 @@ END: "</parameter>" GAP
 EXACT_END: "\n</parameter>\n"
 QUICK: /[^<]*/ ("<" (/[^<]*/ & ~(("/parameter>" | "/function>") /[^<]*/)))*
 ENDING: END ("<parameter=" | "</function>" | "</tool_call>") | "</function>" GAP "</tool_call>"
-VALUE: {ANY} & ~({ANY} ENDING {ANY})
-STRICT_VALUE: VALUE & ~(({ANY} "\n")? "</parameter>" ("\n" {ANY})?)
+VALUE: {ANY} & ~({ANY} ENDING {ANY_BYTES})
+STRICT_VALUE: VALUE & ~(({ANY} "\n")? "</parameter>" ("\n" {ANY_BYTES})?)
 KEY: /[^<>\n]+/ ">\n"
 loose: "</function>" | "<parameter=" (KEY loose_more)* KEY loose_last
 """ + "".join(
@@ -88,7 +88,7 @@ def _value_rules(rule: str, parameter: Parameter) -> Iterator[str]:
 
     # Words share the strings' lexeme, because the lexer would not leave a string that it could go on with.
     texts: list[str] = []
-    misread = [f"{beginning} {ANY}" for kind, beginning in _BEGINNINGS.items() if kind in read_as.kinds]
+    misread = [f"{beginning} {ANY_BYTES}" for kind, beginning in _BEGINNINGS.items() if kind in read_as.kinds]
     for value, spellings in _WORDS.items():
         if any(_admits(case, value) for case in cases):
             texts.append(literal(spellings[0]))

@@ -114,14 +114,18 @@ def accepts(text, **wishes):
     return verdict
 
 
+def pick(chance, options):
+    """A random token, with a liking for long ones and for those that close something."""
+    assert options, "the guide allows nothing"
+    liked = chance.choice([_CLOSING, _CLOSING, ID.values(), range(128), EVERYTHING])
+    return chance.choice(sorted(options.intersection(liked) or options))
+
+
 def sample(guide, seed, limit=600):
-    """Random allowed tokens, with a liking for long ones and for those that close something. None if it never ends."""
+    """None if the reply does not end."""
     chance, tokens = random.Random(seed), []
     for _ in range(limit):
-        options = allowed(guide)
-        assert options, f"nothing may follow {text_of(tokens)!r}"
-        liked = chance.choice([_CLOSING, _CLOSING, ID.values(), range(128), EVERYTHING])
-        tokens.append(chance.choice(sorted(options.intersection(liked) or options)))
+        tokens.append(pick(chance, allowed(guide)))
         if tokens[-1] in STOPS:
             return tokens
         guide.advance(tokens[-1:])

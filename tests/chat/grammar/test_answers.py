@@ -35,6 +35,9 @@ RECORD = {
 }
 
 
+CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(12_000)} | {"12000": {}}}
+
+
 def nested(depth):
     schema = {"type": "null"}
     for _ in range(depth - 1):
@@ -136,6 +139,7 @@ def test_gbnf_reads_as_in_llama_cpp(source, good, bad):
         ("json_schema", {"description": "x" * 2**20}, "unsupported_json_schema", "larger than 1048576"),
         ("json_schema", nested(101), "unsupported_json_schema", "100 levels"),
         ("json_schema", {"type": "integer", "minimum": 3, "maximum": 2}, "unsatisfiable_json_schema", "minimum"),
+        ("json_schema", CHAIN, "unsupported_json_schema", "too deep"),
         ("json_schema", False, "unsatisfiable_json_schema", "nothing matches"),
         ("json_schema", {"$ref": "#"}, "unsatisfiable_json_schema", "nothing matches"),
         ("regex", "(", "invalid_regex", "unclosed group"),
@@ -144,6 +148,7 @@ def test_gbnf_reads_as_in_llama_cpp(source, good, bad):
         ("regex", 3, "invalid_regex", "must be a string"),
         ("choice", [], "invalid_choice", "one or more"),
         ("choice", ["a", 1], "invalid_choice", "strings"),
+        ("grammar", "".join(f'r{n} ::= "a"\n' for n in range(1001)), "invalid_grammar", "1000 rules"),
         ("grammar", 'rule ::= "a"', "invalid_grammar", "root"),
         ("grammar", "root ::= missing", "invalid_grammar", "missing"),
         ("grammar", 'root ::= "a', "invalid_grammar", "end of input"),

@@ -147,6 +147,7 @@ def test_formats_hold_in_raw_strings(name, read):
         ({"pattern": "^a|[|(]b$"}, "x|b", "xa"),
         ({"pattern": r"^\d\$"}, "1$ each", "٣$"),
         ({"minLength": 2, "maxLength": 3}, "狐<\n", "abcd"),
+        ({"maxLength": 5000}, "<b>" * 50, "a\n</parameter>\nb"),
         ({"format": "uri"}, "https://example.com:8080/a%20b?q=1#top", "example com"),
         ({"format": "date"}, "2024-02-29", "2023-02-29"),
     ],
