@@ -49,6 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         ("--response-store-max-size", size, _in_mib(Context.store_max_size), "SIZE", "of them all"),
     ):
         add(flag, type=kind, default=default, metavar=metavar, help=f"{meaning} (default: {default})")
+    for name in ("max_request", "response_store_max"):  # as older scripts spell the two sizes
+        flag = f"--{name.replace('_', '-')}-mib"
+        add(flag, dest=f"{name}_size", type=_mebibytes, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     add_engine_options(parser, lanes=4, queue=256)
     add_generation_options(parser, seed="random")
     return run_command(parser, _run, argv)
@@ -56,6 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _in_mib(size: int) -> str:
     return f"{size >> 20}MiB"
+
+
+def _mebibytes(text: str) -> int:
+    return count(text) << 20
 
 
 def _api_key(text: str) -> ApiKey:

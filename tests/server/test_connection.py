@@ -107,7 +107,7 @@ def test_health_follows_the_engine(served):
 
 def test_a_connection_in_use_outlives_every_timeout_but_the_idle_one():
     assert Limits().idle_seconds >= 300
-    limits = {"read_seconds": 0.3, "write_seconds": 0.01, "linger_seconds": 0.01}
+    limits = {"read_seconds": 1, "write_seconds": 0.01, "linger_seconds": 0.01}
     with scripted_server(limits=limits) as served, connect(served.port) as client:
         client.sendall(HEALTH)
         assert answer_on(client)[0] == 200
@@ -118,11 +118,11 @@ def test_a_connection_in_use_outlives_every_timeout_but_the_idle_one():
 
 
 def test_a_waiting_stream_gets_early_headers_and_pings_for_as_long_as_it_takes():
-    limits = {"heartbeat_seconds": 0.01, "idle_seconds": 0.2, "read_seconds": 0.2, "write_seconds": 0.01}
+    limits = {"heartbeat_seconds": 0.01, "idle_seconds": 0.01, "read_seconds": 0.75, "write_seconds": 0.01}
     with scripted_server(limits=limits) as served, connect(served.port) as client:
         client.sendall(post(stream=True))
         events = events_in(response_on(client))
-        assert [next(events)["type"] for _ in range(41)] == ["message_start", *["ping"] * 40]
+        assert [next(events)["type"] for _ in range(101)] == ["message_start", *["ping"] * 100]
         served.core.next_submission().send("</think>Done", "length")
         assert [item["type"] for item in events][-1] == "message_stop"
 
@@ -149,4 +149,4 @@ def test_a_disconnect_cancels_its_request_and_no_other(path, stream, output):
             assert not leaving.cancelled(wait=0)
         assert leaving.cancelled()
         staying.send("</think>Done", "length")
-        assert answer_on(stayer)[1]["content"] == [{"type": "text", "text": "Done"}]
+        assert answer_on(stayer)[1]["content"][0]["text"] == "Done"

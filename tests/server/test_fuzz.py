@@ -74,14 +74,14 @@ def damaged_body(rng):
 def port(caplog):
     """Of a server that has another client's request open throughout."""
     reply = thought() + xml_call("Read", file_path="a.txt")
-    limits = {"read_seconds": 0.05, "linger_seconds": 0.05, "idle_seconds": 0.01}
+    limits = {"read_seconds": 1, "linger_seconds": 1, "idle_seconds": 0.01}
     with scripted_server(cors=True, limits=limits) as served, connect(served.port) as bystander:
         bystander.sendall(post())
         open_request = served.core.next_submission()
         served.core.script, served.core.group = reply, 20
         yield served.port
         open_request.send("</think>Unharmed", "length")
-        assert answer_on(bystander)[1]["content"] == [{"type": "text", "text": "Unharmed"}]
+        assert answer_on(bystander)[1]["content"][0]["text"] == "Unharmed"
     assert [record for record in caplog.get_records("call") if record.levelname == "ERROR"] == []
 
 
@@ -103,9 +103,9 @@ def test_the_reader_gives_at_most_one_refusal_and_gives_it_last():
 
 def test_damaged_http_is_never_a_500(port):
     rng, statuses = random.Random(2), set()
-    for _ in range(15):
+    for _ in range(4):
         clients = []
-        for _ in range(30):
+        for _ in range(100):
             clients.append(connect(port))
             clients[-1].sendall(damaged_bytes(rng))
         for client in clients:

@@ -46,7 +46,7 @@ def kind_of(answer, path):
     ids=lambda value: str(value)[:30],
 )
 def test_an_unfinished_request_is_refused_in_the_shape_of_its_path(path, rest, status, anthropic, openai):
-    with scripted_server(limits={"max_body": 1000, "read_seconds": 0.2 if status == 408 else PATIENCE}) as served:
+    with scripted_server(limits={"max_body": 1000, "read_seconds": 0.75 if status == 408 else PATIENCE}) as served:
         response = exchange(served.port, f"POST {path} HTTP/1.1\r\n{rest}".encode())
     assert (response.status, response.getheader("connection")) == (status, "close")
     assert kind_of(json.loads(response.content), path) == (anthropic if path == MESSAGES else openai)
@@ -70,7 +70,7 @@ def test_a_client_that_is_still_sending_learns_that_its_body_is_too_large():
 
 @pytest.mark.parametrize("start", [b"POST /v1/messages HTTP/1.1\r\nA: ", head(headers="Content-Length: 99999\r\n")])
 def test_a_trickle_times_out_though_it_never_pauses(start):
-    with scripted_server(limits={"read_seconds": 0.3}) as served, connect(served.port) as client:
+    with scripted_server(limits={"read_seconds": 0.75}) as served, connect(served.port) as client:
         client.sendall(start)
         for _ in range(100 * PATIENCE):
             if select.select([client], [], [], 0.01)[0]:

@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlsplit
 
 import openai
@@ -193,6 +194,16 @@ def test_a_prompt_that_fills_the_window_is_served_and_a_longer_one_stops_nothing
     usage = message["usage"]
     assert (usage["input_tokens"], usage["output_tokens"]) == (511, 1)
     assert message["stop_reason"] == "model_context_window_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("flags", "mebibytes"), [("", (384, 256)), ("--max-request-mib 2 --response-store-max-mib 3", (2, 3))]
+)
+def test_the_sizes_have_defaults_and_older_spellings(flags, mebibytes):
+    with mock.patch("ninfer_server.main._run") as run:
+        main(["random:tiny", *flags.split()])
+    [args] = run.call_args.args
+    assert (args.max_request_size >> 20, args.response_store_max_size >> 20) == mebibytes
 
 
 @pytest.mark.parametrize("flags", [["--api-key", ""], ["--api-key", "secret "], ["--drain-timeout", "30"]])
