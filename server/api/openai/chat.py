@@ -76,7 +76,7 @@ class ChatEncoder(ChoiceEncoder):
         self._with_logprobs = with_logprobs
 
     def _choice(self, index: int, reply: Reply) -> Json:
-        message: Json = {"role": "assistant", "content": reply.content, "refusal": None}
+        message: Json = {"role": "assistant", "content": reply.content, "refusal": None, "annotations": []}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:

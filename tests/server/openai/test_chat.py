@@ -24,7 +24,7 @@ def deltas(chunks):
 
 def test_a_whole_completion(server):
     completion = whole(server, CHAT)
-    message = {"role": "assistant", "reasoning_content": "Hm.", "content": "Hi 🦊", "refusal": None}
+    message = {"role": "assistant", "reasoning_content": "Hm.", "content": "Hi 🦊", "refusal": None, "annotations": []}
     assert completion["choices"] == [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]
     assert completion["usage"] == {
         "prompt_tokens": len(PROMPT),

@@ -281,6 +281,7 @@ def test_what_codex_sends(server):
     fields = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "store": False, "prompt_cache_key": "k"}
     stream = streamed(server, RESPONSES, input=history, include=["reasoning.encrypted_content"], **fields, **hints)
     assert stream[-1]["type"] == "response.completed"
+    assert stream[-1]["response"]["reasoning"] == {"effort": None, "summary": "auto"}
 
 
 def test_the_sdk_parses_structured_output(server, client):

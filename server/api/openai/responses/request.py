@@ -93,7 +93,7 @@ def _settings(body: Fields, options: ChatOptions, choice: ToolChoice) -> dict[st
         "tool_choice": body.raw("tool_choice") or choice.mode,
         "parallel_tool_calls": body.raw("parallel_tool_calls") is not False,
         "text": text.values | {"format": text.raw("format") or {"type": "text"}},
-        "reasoning": {"effort": body.child("reasoning").raw("effort"), "summary": None},
+        "reasoning": {key: body.child("reasoning").raw(key) for key in ("effort", "summary")},
         "max_output_tokens": options.max_tokens,
         "max_tool_calls": body.optional("max_tool_calls", int),
         "temperature": _first(options.temperature, 1.0),
