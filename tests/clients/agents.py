@@ -55,6 +55,7 @@ class Codex:
             model = "{MODEL}"
             model_provider = "ninfer"
             model_context_window = {WINDOW}
+            show_raw_agent_reasoning = true
             check_for_update_on_startup = false
             analytics.enabled = false
             feedback.enabled = false
