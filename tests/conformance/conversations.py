@@ -39,9 +39,9 @@ class Turn:
     timings: dict
 
 
-class ChatCompletions:
+class Conversation:
     def __init__(self, url, streamed):
-        self.client = openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=PATIENCE)
+        self.client = self._connect(url, api_key="unused", max_retries=0, timeout=PATIENCE)
         self.streamed = streamed
         self.history = []
 
@@ -49,6 +49,11 @@ class ChatCompletions:
         self.history.append({"role": "user", "content": text})
         return self._reply(wishes)
 
+    def _connect(self, url, **settings):
+        return openai.OpenAI(base_url=url, **settings)
+
+
+class ChatCompletions(Conversation):
     def report(self, results, wishes):
         self.history += [{"role": "tool", "tool_call_id": id, "content": text} for id, text in results.items()]
         return self._reply(wishes)
@@ -85,18 +90,12 @@ class ChatCompletions:
         )
 
 
-class Responses:
+class Responses(Conversation):
     """Sends the whole history each time."""
 
     def __init__(self, url, streamed):
-        self.client = openai.OpenAI(base_url=url, api_key="unused", max_retries=0, timeout=PATIENCE)
-        self.streamed = streamed
-        self.history = []
+        super().__init__(url, streamed)
         self.storage = {"store": False}
-
-    def say(self, text, wishes):
-        self.history.append({"role": "user", "content": text})
-        return self._reply(wishes)
 
     def report(self, results, wishes):
         self.history += [
@@ -156,16 +155,9 @@ class StoredResponses(Responses):
         self.storage = {"previous_response_id": response.id}
 
 
-class Messages:
-    def __init__(self, url, streamed):
-        root = url.removesuffix("/v1")
-        self.client = anthropic.Anthropic(base_url=root, api_key="unused", max_retries=0, timeout=PATIENCE)
-        self.streamed = streamed
-        self.history = []
-
-    def say(self, text, wishes):
-        self.history.append({"role": "user", "content": text})
-        return self._reply(wishes)
+class Messages(Conversation):
+    def _connect(self, url, **settings):
+        return anthropic.Anthropic(base_url=url.removesuffix("/v1"), **settings)
 
     def report(self, results, wishes):
         blocks = [{"type": "tool_result", "tool_use_id": id, "content": text} for id, text in results.items()]
