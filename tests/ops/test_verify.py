@@ -172,6 +172,7 @@ class Trials:
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.5, "top_k": 6, "top_p": 0.9}], ids=["plain", "filtered"])
+@pytest.mark.large
 def test_the_distribution_is_the_targets_and_broken_rules_are_caught(rig, rng, options):
     first, second = normal(rng, 8, dtype=np.float32), normal(rng, 8, 8, deviation=0.7, dtype=np.float32)
     trials = Trials(rig, np.stack([first, second.mean(axis=0)]) + normal(rng, 2, 8, dtype=np.float32), **options)
@@ -197,6 +198,7 @@ def test_the_distribution_is_the_targets_and_broken_rules_are_caught(rig, rng, o
 
 @pytest.mark.parametrize("error", [0, 0.5, 2])
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.6, "top_k": 20, "top_p": 0.95}], ids=["plain", "filtered"])
+@pytest.mark.large
 def test_acceptance_is_close_to_the_optimum(rig, rng, options, error):
     target = -1.5 * np.log1p(np.arange(100, dtype=np.float32))
     drafter = target + normal(rng, 100, deviation=error, dtype=np.float32)
