@@ -14,7 +14,9 @@ MAX_DEPTH = 100  # of objects and arrays; llguidance reads 128
 # Enough for any indented layout, and too little for a model to get lost in.
 WHITESPACE = r" {1,2}|\n[ \t]{0,40}"
 
-_OPTIONS = {"whitespace_pattern": WHITESPACE, "json_allow_general_unicode_escapes": True}
+_OPTIONS: dict[str, object] = {"json_allow_general_unicode_escapes": True}
+_SPACED: dict[str, object] = {"whitespace_pattern": WHITESPACE}
+_UNSPACED = {"whitespace_flexible": False, "item_separator": f",({WHITESPACE})?", "key_separator": f":({WHITESPACE})?"}
 _HOLDS_SCHEMAS = frozenset(
     {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 )
@@ -53,9 +55,10 @@ def parsed(text: str) -> Schema:
     return cleaned
 
 
-def rule(schema: Schema) -> str:
-    """The body of a Lark rule for the JSON values that match."""
-    return f"%json {json.dumps(schema | {'x-guidance': _OPTIONS})}"
+def rule(schema: Schema, *, spaced: bool = True) -> str:
+    """The body of a Lark rule for the JSON values that match. Unless `spaced`, whitespace may only follow , and :"""
+    options = _OPTIONS | (_SPACED if spaced else _UNSPACED)
+    return f"%json {json.dumps(schema | {'x-guidance': options})}"
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:

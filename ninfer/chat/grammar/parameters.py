@@ -13,6 +13,7 @@ MAX_PARAMETERS = 64  # llguidance remembers which of them have come in one word
 
 _MOST_STEPS = 20_000
 _ACROSS_PARAMETERS = ("minProperties", "maxProperties", "patternProperties", "enum", "const")
+_ON_STRINGS = frozenset({"enum", "const", "pattern", "format", "minLength", "maxLength"})
 _ROOT = "#/$defs/tool"
 
 # Schemas that all hold. Their `$ref`, `allOf`, `anyOf` and `oneOf` are already accounted for.
@@ -31,8 +32,16 @@ class Parameter:
 def parameters_of(source: str) -> list[Parameter]:
     """The required ones come first."""
     root = json_schema.parsed(source)
-    # From here on the schema is well formed, it has no keyword that llguidance lacks, and each oneOf is an anyOf.
+    # After this the schema has no keyword that llguidance lacks, and each oneOf is an anyOf. It is also well formed,
+    # apart from the parts that llguidance found no need to read.
     lark.check(f"start: {json_schema.rule(root)}")
+    try:
+        return _parameters(root)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise UnusableError("a keyword has the wrong form, or a $ref leads nowhere") from None
+
+
+def _parameters(root: Schema) -> list[Parameter]:
     reader = _Reader(root)
     cases = [case for case in reader.cases(root) if "object" in kinds_of(case)]
     if len(cases) != 1:
@@ -50,7 +59,7 @@ def parameters_of(source: str) -> list[Parameter]:
         schema = {"allOf": [p.get("properties", {}).get(name, p.get("additionalProperties", True)) for p in parts]}
         # The parser guesses a type where the schema names none, and would convert a value of any other.
         schema["allOf"].append({"type": sorted(types.of(name).kinds)})
-        if cases := [case for case in reader.cases(schema) if kinds_of(case)]:
+        if cases := [case for case in map(_narrowed, reader.cases(schema)) if kinds_of(case)]:
             parameters.append(Parameter(name, name in required, reader.standing_alone(schema), cases, types.of(name)))
         elif name in required:
             raise UnusableError(f"no value matches the parameter {name}", "unsatisfiable")
@@ -70,6 +79,19 @@ def kinds_of(case: Case) -> set[str]:
 
 def enums_of(case: Case) -> list[list[Any]]:
     return [part["enum"] for part in case if "enum" in part] + [[part["const"]] for part in case if "const" in part]
+
+
+def _narrowed(case: Case) -> Case:
+    """Without strings, if its limits on them contradict each other. A raw string's lexeme would be a dead end."""
+    limits = [{keyword: value} for part in case for keyword, value in part.items() if keyword in _ON_STRINGS]
+    if len(limits) > 1 and "string" in kinds_of(case):
+        try:
+            lark.check(f"start: {json_schema.rule({'type': 'string', 'allOf': limits})}")
+        except UnusableError as error:
+            if error.kind != "unsatisfiable":
+                raise
+            return [*case, {"type": sorted(KINDS - {"string"})}]
+    return case
 
 
 class _Reader:
@@ -119,7 +141,7 @@ def _refer_to_copy(schema: Schema) -> Schema:
     return schema | {"$ref": _ROOT + _pointer(schema["$ref"])} if "$ref" in schema else schema
 
 
-def _pointer(reference: str) -> str:
-    if reference != "#" and not reference.startswith("#/"):
-        raise UnusableError(f"a strict tool's references must begin with #/, unlike {reference[:100]}", "unsupported")
+def _pointer(reference: object) -> str:
+    if not isinstance(reference, str) or not f"{reference}/".startswith("#/"):
+        raise UnusableError("each $ref in a strict tool must be # or begin with #/", "unsupported")
     return reference[1:]

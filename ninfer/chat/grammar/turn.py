@@ -13,6 +13,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from ...errors import RequestError
+from .endings import is_begun, tail_of
 from .lark import UnusableError
 from .vocabulary import Mask, Vocabulary
 from .wishes import Wishes
@@ -38,6 +39,7 @@ class _State(NamedTuple):
     newlines: int | None = None  # that a gap still has room for; None if it follows no tag
     missing_bytes: int = 0  # of the reasoning's last character
     wrapped: int = 0  # tokens of the wrap-up
+    tail: bytes = b""  # of a call in the XML form
     matcher: LLMatcher | None = None  # the one part that changes in place
 
 
@@ -48,6 +50,7 @@ class TurnGuide:
         """`call` is None if no tool can be called. Both matchers become the guide's own."""
         self._vocabulary = vocabulary
         self._call = call
+        self._calls_in_xml = wishes.call_format == "xml"
         self._call_required = wishes.tool_choice.mode == "required"
         self._answer = None if self._call_required else answer
         self._bound = self._call_required or answer is not None  # there is no free text
@@ -105,8 +108,10 @@ class TurnGuide:
             return self._with_stops(mask, state) if state.matcher.is_accepting() else mask
         if state.matcher.is_accepting():
             return self._only(vocabulary.end_call)
-        # A value may hold any tag, but this one would end the reasoning and the call with it.
         mask = self._matching(state.matcher)
+        if is_begun(state.tail) and not (mask & vocabulary.newlines[1]).any():  # a raw value could take a newline
+            mask &= ~vocabulary.endings.completing(state.tail)
+        # A value may hold any tag, but this one would end the reasoning and the call with it.
         return mask & ~self._only(vocabulary.end_think) if state.thinking else mask
 
     def _free_mask(self, state: _State) -> Mask | None:
@@ -168,6 +173,8 @@ class TurnGuide:
         if state.matcher:
             if phase is Phase.CALL and state.matcher.is_accepting():
                 return self._after_call(state)
+            if phase is Phase.CALL and self._calls_in_xml:
+                state = state._replace(tail=tail_of(state.tail + vocabulary.texts[token]))
             return self._feed(state, token, consumed)
         if first and self._may_open_reasoning and token == vocabulary.think:
             return state._replace(phase=Phase.THINKING, thinking=True)

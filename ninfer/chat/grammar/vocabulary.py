@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tokenizer import Tokenizer
+from .endings import Endings
 
 Mask = NDArray[np.uint32]
 
@@ -46,6 +47,7 @@ class Vocabulary:
             self.mask_of(token for token, text in starts.items() if len(text) <= count and _continues(text))
             for count in range(4)
         ]
+        self.endings = Endings(self.texts, self.mask_of)
         # The guide decides when a turn may end, so llguidance gets an end token of its own, beyond the real ones.
         spellings = [text or b"\xff<%d>" % token for token, text in enumerate([*self.texts, b""])]
         self.for_matchers = llguidance.LLTokenizer(

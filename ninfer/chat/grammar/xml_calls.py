@@ -100,7 +100,8 @@ def _value_rules(rule: str, parameter: Parameter) -> Iterator[str]:
     if strings and not misread and (quick := _quick_string(strings[0])):
         lexemes[f"{rule.upper()}_QUICK"] = quick
     if in_json := sorted(kinds & {"number", "array", "object"}):
-        yield f"{rule}_json: {json_schema.rule(parameter.schema | {'type': in_json})}"
+        # llguidance would let whitespace come before the value too, which can make a string of it.
+        yield f"{rule}_json: {json_schema.rule(parameter.schema | {'type': in_json}, spaced=False)}"
     for place, tag in _NEXT_TAGS.items():
         yield from (f"{name}_{place.upper()}: {text} EXACT_END {tag}" for name, text in lexemes.items())
         choices = [f"{name}_{place.upper()}" for name in lexemes]

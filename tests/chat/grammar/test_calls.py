@@ -36,7 +36,7 @@ AGENT = tool(
         "url": {"type": "string", "format": "uri"},
         "timeout": {"type": "integer", "exclusiveMinimum": 0, "maximum": 9007199254740991},
         "force": {"type": "boolean"},
-        "lines": {"type": "array", "items": {"type": "number"}, "maxItems": 2},
+        "lines": {"type": "array", "items": {"type": "number", "minimum": -9.5, "maximum": 99}, "maxItems": 2},
     },
     ["id", "timeout"],
     strict=True,
@@ -190,6 +190,15 @@ def test_only_a_strict_tool_checks_its_arguments(pairs, form):
 )
 def test_a_string_may_look_like_tags(read, value):
     assert accepts(xml_call("read", ("path", value), ("limit", 1)), tools=[read])
+
+
+@pytest.mark.parametrize(
+    "ending", ["</parameter><parameter=", "</parameter> \u00a0</function>", "</function></tool_call>"]
+)
+def test_a_json_string_cannot_end_the_strict_value_that_holds_it(ending):
+    tools = [tool("f", {"a": {"type": "array"}}, ["a"], True)]
+    assert not accepts(xml_call("f", ("a", f'["{ending}"]')), tools=tools)
+    assert accepts(xml_call("f", ("a", f'["{ending[:-1]}", "</parameter><b>"]')), tools=tools)
 
 
 def test_only_a_loose_value_may_have_the_closing_tag_on_a_line_of_its_own():

@@ -113,7 +113,17 @@ def test_a_grammar_that_fails_midway_fails_its_request_alone(trained):
         assert re.findall(r"\d+", neighbour.result().content) == [str(number) for number in range(3, 41)]
 
 
-def test_of_a_thousand_hot_replies_each_that_finishes_is_valid(backend, test_data):
+def test_a_model_without_tags_follows_a_schema():
+    try:
+        engine = ninfer.Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", max_context=256)
+    except ninfer.ModelError as error:
+        pytest.skip(str(error))
+    with engine:
+        reply = engine.chat(ALICE, json_schema=PERSON, thinking_budget=0, **GREEDY)
+    assert json.loads(reply.content) == {"name": "Alice", "age": 30, "city": "Paris"}
+
+
+def test_of_a_thousand_hot_replies_each_that_finishes_is_valid(backend, test_data, tmp_path):
     hot = {
         "temperature": 1.5,
         "top_k": 0,
@@ -122,12 +132,16 @@ def test_of_a_thousand_hot_replies_each_that_finishes_is_valid(backend, test_dat
         "enable_thinking": False,
         "max_tokens": 60,
     }
-    # The tool is left out of the prompt, which would take most of the time, and would tell the model what to write.
-    calling = {"tools": [WEATHER | {"defer_loading": True}], "tool_choice": "get_weather"}
+    # The tool is left out of the prompt, where it would take most of the time. The comment declares the form of calls.
+    (template := tmp_path / "short.jinja").write_text(
+        "{# <tool_call><function= #}<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n{{ '' }}"
+    )
+    calling = {"tools": [WEATHER], "tool_choice": "get_weather"}
     requests = [
         ("Hi", hot | {"seed": seed} | (calling if seed % 2 else {"json_schema": PERSON})) for seed in range(1000)
     ]
-    options = {"spec": "none", "max_concurrency": 16, "max_context": 256}
+    options = {"spec": "none", "max_concurrency": 16, "max_context": 128, "chat_template": template}
     with ninfer.Engine(test_data / "models/tiny-qwen3.5", device=backend, **options) as engine:
         replies = together(engine, requests)
     answers = [reply.content for reply in replies[::2] if reply.finish_reason != "length"]
