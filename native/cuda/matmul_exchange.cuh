@@ -14,7 +14,7 @@ __device__ __forceinline__ int warp_in_team() { return warp_index() % kPanelTile
 
 // Hardware barrier 0 is __syncthreads().
 __device__ __forceinline__ void sync_team(int team) { sync_threads<kTeamThreads>(1 + team); }
-__device__ __forceinline__ void sync_both_teams() { sync_threads<kTeams * kTeamThreads>(1 + kTeams); }
+__device__ __forceinline__ void sync_with_twin_warp() { sync_threads<kTeams * kWarp>(1 + kTeams + warp_in_team()); }
 
 // Each team finishes half of the groups of 8 rows. A single group goes to the first.
 __host__ __device__ constexpr int kept_groups(int groups) { return ceil_div(groups, kTeams); }
@@ -34,9 +34,9 @@ __device__ __forceinline__ void hand_over(float (&kept)[kKept][4], const float (
 #pragma unroll
     for (int i = 0; i < 4; i++) passed[i] = team ? lower[i] : upper[i];
     store_floats(&memory.from_team[team][thread].x, passed);
-    sync_both_teams();
+    sync_with_twin_warp();
     load_floats(passed, &memory.from_team[team ^ 1][thread].x);
-    sync_both_teams();
+    sync_with_twin_warp();
 #pragma unroll
     for (int i = 0; i < 4; i++) kept[g][i] = passed[i] + (team ? upper[i] : lower[i]);
   }

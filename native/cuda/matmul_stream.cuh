@@ -313,9 +313,6 @@ __global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_consta
   } else {
     slice.finish_norm();
   }
-  // No warp leaves while others still use barriers, which compute-sanitizer cannot follow.
-  __syncwarp();
-  __syncthreads();
 }
 
 }  // namespace ninfer::cuda::streaming
