@@ -8,7 +8,7 @@ from .grammar import Wishes
 from .grammar.wishes import CallFormat
 from .parser import ReplyParser
 from .prompt import CLOSE_REASONING, Prompt
-from .reply import Delta
+from .reply import Delta, Progress
 from .request import ChatRequest, TextRequest
 from .tokenizer import Tokenizer
 
@@ -41,6 +41,7 @@ class Exchange:
             defaults.stop_tokens,
             top_logprobs=options.top_logprobs,
             priority=options.priority or 0,
+            reports_progress=isinstance(request, ChatRequest) and request.reports_progress,
         )
         self.wishes = Wishes(
             constraint=request.constraint,
@@ -73,6 +74,8 @@ class Exchange:
 
     def feed(self, update: Update) -> list[Delta]:
         deltas = self._parser.feed(update)
+        if self._run.reports_progress:
+            deltas = [replace(delta, progress=self._progress(update)) for delta in deltas]
         self.running = not self._parser.ended
         if self.running or (self._parser.unanswered and self._plan_answer()):
             return deltas
@@ -80,6 +83,17 @@ class Exchange:
         full = reply.finish_reason == "length" and len(reply.output_ids) >= self._room
         self.last = replace(deltas.pop(), reply=replace(reply, context_full=full))
         return deltas
+
+    def _progress(self, update: Update) -> Progress:
+        total, made = len(self._prompt.ids), len(self._parser.output_ids)
+        prompt_seconds, decode_seconds = self._parser.seconds
+        return Progress(
+            prompt_tokens=total,
+            prompt_read=total if made or update.prompt_read is None else update.prompt_read,
+            output_tokens=made,
+            prompt_seconds=prompt_seconds,
+            decode_seconds=decode_seconds,
+        )
 
     def _plan_answer(self) -> bool:
         """False if the limits leave no room for one."""

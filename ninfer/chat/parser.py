@@ -82,12 +82,17 @@ class ReplyParser:
         for token in tokens:
             self._read(token, None)
 
+    @property
+    def seconds(self) -> tuple[float, float]:
+        """Of the prompt and of the output. A second run is all output."""
+        if any(self._earlier_seconds):
+            return self._earlier_seconds[0], self._earlier_seconds[1] + sum(self._seconds)
+        return self._seconds
+
     def reply(self) -> Reply:
         calls = self._transcript.calls
         ran_out = self._cut or not all(call.complete for call in calls)
-        prompt_seconds, decode_seconds = self._seconds
-        if any(self._earlier_seconds):
-            prompt_seconds, decode_seconds = self._earlier_seconds[0], self._earlier_seconds[1] + sum(self._seconds)
+        prompt_seconds, decode_seconds = self.seconds
         return Reply(
             content=self._transcript.content,
             reasoning=self._transcript.reasoning,

@@ -74,6 +74,17 @@ class Reply:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Progress:
+    """How far a request has come."""
+
+    prompt_tokens: int
+    prompt_read: int
+    output_tokens: int
+    prompt_seconds: float
+    decode_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
 class Delta:
     """What is new, in the order in which it was made: reasoning, content, calls."""
 
@@ -82,6 +93,7 @@ class Delta:
     calls: Sequence[CallDelta] = ()
     logprobs: Sequence[Logprob] = ()
     prompt_tokens: int = 0  # in a stream's first delta alone, which has nothing else
+    progress: Progress | None = None  # for the server, if its client asks
     reply: Reply | None = None
 
     def __bool__(self) -> bool:

@@ -124,6 +124,7 @@ class ChatRequest:
     tool_choice: ToolChoice = ToolChoice()
     constraint: Constraint | None = None
     continues: bool = False  # the reply goes on from the last message, an assistant's
+    reports_progress: bool = False  # deltas carry `progress`, and also come while the prompt is read
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,6 +26,7 @@ class Job:
     guide: Guide | None = None
     top_logprobs: int | None = None
     priority: int = 0
+    reports_progress: bool = False
     output: list[int] = field(default_factory=list)
     _failure: NInferError | None = None  # its guide's
     _admitted_at: float | None = None
@@ -54,7 +55,7 @@ class Job:
             raise RequestError(f"The keys of logit_bias must be token ids from 0 to {token_count - 1}.", "logit_bias")
         if not 0 <= (request.top_logprobs or 0) <= MOST_ODDS:
             raise RequestError(f"top_logprobs must be from 0 to {MOST_ODDS}.", "top_logprobs")
-        wishes = request.guide, request.top_logprobs, request.priority
+        wishes = request.guide, request.top_logprobs, request.priority, request.reports_progress
         return cls(prompt.astype(np.int32), request.sampling, max_tokens, request.stop_tokens, listener, *wishes)
 
     @property
@@ -68,6 +69,10 @@ class Job:
 
     def note_admission(self) -> None:
         self._admitted_at = self._admitted_at or time.perf_counter()
+
+    def progress(self, prompt_read: int) -> Update:
+        assert self._admitted_at, "the job has not started"
+        return Update([], time.perf_counter() - self._admitted_at, 0.0, prompt_read=prompt_read)
 
     def fill_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> int:
         """As its guide's, if it has one. A failure ends the job with the step's draw, which is not passed on."""

@@ -58,6 +58,7 @@ class TokenRequest:
     guide: Guide | None = None
     top_logprobs: int | None = None  # from 0 to 20 asks for odds
     priority: int = 0  # lower is served first
+    reports_progress: bool = False  # asks for an update after each chunk of the prompt
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Update:
     drafted: int = 0  # drafts that were verified since the previous update
     accepted: int = 0  # how many of `tokens`, from the first, were among them
     odds: Sequence[Odds] = ()  # for each of `tokens`, if they were asked for
+    prompt_read: int | None = None  # in an update about progress, which has no tokens
 
 
 # Called on the engine's thread, so it must only hand the update over.

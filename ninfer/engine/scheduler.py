@@ -72,6 +72,7 @@ class Step:
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, index in its table, pages
     spans: list[tuple[int, int]] = field(default_factory=list)  # slot, and rows without the drafts
     draws: list[Lane] = field(default_factory=list)
+    reports: list[tuple[Lane, int]] = field(default_factory=list)  # in mid-prompt, with how much of it is then read
 
 
 class Draw(NamedTuple):
@@ -140,7 +141,9 @@ class Scheduler:
         """Steps complete in the order in which they were handed out."""
         if self._policy and step.decode:
             self._policy.learn([len(draw.tokens) for draw in draws], seconds)
-        updates = []
+        updates = [
+            (lane.job, lane.job.progress(read)) for lane, read in step.reports if self.running.get(lane.job) is lane
+        ]
         for lane, draw in zip(step.draws, draws, strict=True):
             if self.running.get(lane.job) is not lane:  # it stopped, was cancelled or was paused meanwhile
                 continue
@@ -198,6 +201,8 @@ class Scheduler:
             step.draws.append(lane)
             lane.decoding = True
             lane.known += 1
+        elif lane.job.reports_progress and not lane.job.output:
+            step.reports.append((lane, lane.processed))
         if not lane.unread:
             self._give_back_pages(lane)  # but not the slot, whose next owner could overwrite the unread token
 

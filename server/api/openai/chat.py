@@ -1,6 +1,7 @@
 """Chat Completions. Its messages and tools already have the shape that the chat layer takes, and are checked there."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from ninfer.chat.reply import CallDelta, Delta, Logprob, Reply, ToolCall
@@ -29,6 +30,7 @@ async def chat_completion(context: Context, request: Request) -> Response:
     delivery = Delivery.read(body)
     context.check_model(delivery.model)
     chat, spellings = read_chat(body)
+    chat = replace(chat, reports_progress=delivery.wants_progress)
     with respelled(spellings):
         return await answer(context.service, [chat], ChatEncoder(delivery, chat.options.top_logprobs is not None))
 

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ninfer.chat.reply import Delta, Reply
+from ninfer.chat.reply import Delta, Progress, Reply
 from ninfer.chat.service import ChatService
 
 from ...http.content import comment, event, json_response
 from ...http.messages import Response
 from ..fields import Fields
-from ..timings import timings
+from ..timings import prompt_progress, timings, timings_so_far
 from .errors import describe
 from .streams import AnyRequest, accepted, read_choice_count, replies, streamed, variants
 
@@ -28,13 +28,23 @@ class Delivery:
     choices_per_prompt: int
     stream: bool
     include_usage: bool
+    timings_per_token: bool
+    return_progress: bool
 
     @classmethod
     def read(cls, body: Fields) -> "Delivery":
-        include_usage = bool(body.child("stream_options").optional("include_usage", bool))
         return cls(
-            body.required("model", str), read_choice_count(body), bool(body.optional("stream", bool)), include_usage
+            body.required("model", str),
+            read_choice_count(body),
+            stream=bool(body.optional("stream", bool)),
+            include_usage=bool(body.child("stream_options").optional("include_usage", bool)),
+            timings_per_token=bool(body.optional("timings_per_token", bool)),
+            return_progress=bool(body.optional("return_progress", bool)),
         )
+
+    @property
+    def wants_progress(self) -> bool:
+        return self.stream and (self.timings_per_token or self.return_progress)
 
 
 class ChoiceEncoder(ABC):
@@ -49,6 +59,7 @@ class ChoiceEncoder(ABC):
         self.delivery = delivery
         self._count = prompts * delivery.choices_per_prompt
         self._replies: dict[int, Reply] = {}
+        self._prompts_read: set[int] = set()
         identity = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
         self._header: Json = {
             "id": identity,
@@ -83,6 +94,8 @@ class ChoiceEncoder(ABC):
 
     def encode(self, index: int, delta: Delta) -> bytes:
         chunks = [self._chunk(index, piece) for piece in self._pieces(index, delta)]
+        if delta.progress:
+            chunks = self._with_progress(index, chunks, delta.progress)
         if delta.reply:
             self._replies[index] = delta.reply
             chunks.append(self._chunk(index, self.NOTHING, delta.reply.finish_reason))
@@ -101,6 +114,15 @@ class ChoiceEncoder(ABC):
 
     def fail(self, error: Exception) -> bytes:
         return event(describe(error)[1]) + _DONE
+
+    def _with_progress(self, index: int, chunks: list[Json], progress: Progress) -> list[Json]:
+        if self.delivery.timings_per_token:
+            chunks = [chunk | {"timings": timings_so_far(progress)} for chunk in chunks]
+        if not self.delivery.return_progress or index in self._prompts_read:
+            return chunks
+        if progress.prompt_read == progress.prompt_tokens:
+            self._prompts_read.add(index)
+        return [self._chunk(index, self.NOTHING) | {"prompt_progress": prompt_progress(progress)}, *chunks]
 
     def _chunk(self, index: int, piece: Json, finish_reason: str | None = None) -> Json:
         return self._header | {"choices": [{"index": index, "logprobs": None, **piece, "finish_reason": finish_reason}]}
