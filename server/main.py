@@ -101,7 +101,7 @@ def _reserve_connections(wanted: int) -> int:
 def _run(args: argparse.Namespace) -> None:
     # The port comes first, so that a taken one is not discovered after minutes of loading.
     with _listen(args.host, args.port) as listener, closing(open_service(args)) as service:
-        service.worker.start()  # ahead of the first long prompt
+        service.warm_up()
         model_id = args.model_id or service.name
         hub_id = None if os.path.exists(os.path.expanduser(args.model)) else args.model
         context = Context(service, model_id, hub_id, args.response_store_max_records, args.response_store_max_size)

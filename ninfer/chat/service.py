@@ -64,6 +64,11 @@ class ChatService:
         self._counter = Worker(partial(_load_prompter, source.folder, override, _COUNTER_NICENESS))
         self.core = Core(source, options, token_count=files.tokenizer.size)
 
+    def warm_up(self) -> None:
+        """Does now what the first long prompt and the first guide would have to, while other streams stood still."""
+        self.worker.start()
+        self._guide_threads.submit(self._guides.prepare).exception()  # a failure recurs for the requests it concerns
+
     def close(self) -> None:
         self.worker.close()
         self._counter.close()

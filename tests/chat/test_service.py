@@ -205,3 +205,17 @@ def test_counting_happens_elsewhere_and_no_prompt_waits_for_it():
         mock.patch.object(Template, "render", side_effect=AssertionError("rendered in this process")),
     ):
         asyncio.run(scenario(service))
+
+
+def test_warming_up_indexes_the_vocabulary_and_survives_a_failure(monkeypatch):
+    calls = []
+
+    def fail(guides):
+        calls.append(guides)
+        raise ValueError("no index")
+
+    monkeypatch.setattr("ninfer.chat.grammar.Guides.prepare", fail)
+    with scripted_service("Hi") as service:
+        service.warm_up()
+        assert len(calls) == 1
+        assert list(service.stream(ChatRequest([user("Hi")])))[-1].reply

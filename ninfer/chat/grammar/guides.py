@@ -36,12 +36,12 @@ class Guides:
         must_go_on = wishes.min_tokens or wishes.ignore_eos
         if not (wishes.constraint or (wishes.tools and call_format) or has_budget or must_go_on):
             return None
-        vocabulary, matchers = self._prepare()
+        vocabulary, matchers = self.prepare()
         answer = _answer_matcher(matchers, wishes.constraint) if wishes.constraint else None
         call = _call_matcher(matchers, call_format, tools) if tools and call_format else None
         return TurnGuide(vocabulary, wishes, answer, call)
 
-    def _prepare(self) -> tuple[Vocabulary, Matchers]:
+    def prepare(self) -> tuple[Vocabulary, Matchers]:
         """The first request that needs them pays, so that start-up does not."""
         with self._lock:
             if self._prepared is None:
