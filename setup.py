@@ -14,12 +14,14 @@ DEPENDENCIES = [
     "httptools>=0.6",
     "huggingface_hub>=1.5,<2",  # this and tokenizers: the releases that transformers allows, and so the tests run
     "Jinja2>=3.1.6",
+    "liburing>=2026.3.30; sys_platform == 'linux'",
     "llguidance>=1.9,<2",
     "ml_dtypes>=0.5",
     "numpy>=2.0",
     "orjson>=3.10",
     "tokenizers>=0.23,<1",
     "tqdm>=4.66",
+    "xxhash>=3.5",
 ]
 CUDA_DEPENDENCIES = ["nvidia-cublas>=13,<14"]
 

@@ -64,6 +64,7 @@ ninfer::Op read_op(const char* name, const void* arguments) {
       {"NinferCopyDraft", read_as<NinferCopyDraft>},
       {"NinferMask", read_as<NinferMask>},
       {"NinferFindOdds", read_as<NinferFindOdds>},
+      {"NinferScore", read_as<NinferScore>},
       {"NinferPost", read_as<NinferPost>},
       {"NinferWait", read_as<NinferWait>},
   };
@@ -117,6 +118,22 @@ int ninfer_download(NinferDevice* device, void* target, const void* source, int6
 
 int ninfer_fill(NinferDevice* device, void* target, uint8_t value, int64_t bytes) {
   return guarded([&] { device->backend->fill(target, value, bytes); });
+}
+
+int ninfer_copy(NinferDevice* device, const NinferSpan* spans, int32_t count) {
+  return guarded([&] { device->backend->copy({spans, size_t(count)}); });
+}
+
+int ninfer_transfer(NinferDevice* device, NinferEvent* after, const NinferSpan* spans, int32_t count) {
+  return guarded([&] { device->backend->transfer(after ? after->backend.get() : nullptr, {spans, size_t(count)}); });
+}
+
+int ninfer_pin(NinferDevice* device, void* memory, int64_t bytes) {
+  return guarded([&] { device->backend->pin(memory, bytes); });
+}
+
+int ninfer_unpin(NinferDevice* device, void* memory) {
+  return guarded([&] { device->backend->unpin(memory); });
 }
 
 int ninfer_event_create(NinferDevice* device, NinferEvent** event) {

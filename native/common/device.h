@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <variant>
 #include <vector>
 
@@ -13,7 +14,7 @@ namespace ninfer {
 using Op = std::variant<NinferPack, NinferQuantize, NinferRandomFill, NinferReadMemory, NinferBeginStep, NinferEmbed,
                         NinferMatmul, NinferLastRows, NinferAttention, NinferDeltaRule, NinferSample, NinferNorm,
                         NinferKeepRow, NinferBlockConv, NinferDraft, NinferSelectDrafts, NinferFindCopy,
-                        NinferCopyDraft, NinferMask, NinferFindOdds, NinferPost, NinferWait>;
+                        NinferCopyDraft, NinferMask, NinferFindOdds, NinferScore, NinferPost, NinferWait>;
 
 // Memory that an op reads as `runs` equal runs of whole units, all at once. The op before can prefetch their starts.
 struct FirstReads {
@@ -48,6 +49,10 @@ class Device {
   virtual void upload(void* target, const void* source, int64_t bytes) = 0;
   virtual void download(void* target, const void* source, int64_t bytes) = 0;
   virtual void fill(void* target, uint8_t value, int64_t bytes) = 0;
+  virtual void copy(std::span<const NinferSpan> spans) = 0;
+  virtual void transfer(Event* after, std::span<const NinferSpan> spans) = 0;
+  virtual void pin(void* memory, int64_t bytes) = 0;
+  virtual void unpin(void* memory) = 0;
   virtual std::unique_ptr<Event> create_event() = 0;
   virtual int64_t matrix_bytes(NinferFormat format, int outputs, int inputs) const = 0;
 

@@ -16,10 +16,12 @@ NINFER_SHARED auto* history_of(const Op& op, int slot) {
 NINFER_SHARED NinferSequence opened_sequence(const NinferBeginStep& op, int index) {
   const int width = op.batch.width;
   NinferSequence sequence = op.members ? op.members[index] : op.batch.sequences[index];
-  if (op.members) sequence = {sequence.slot, index * width, sequence.rows ? width : 0, 0, 0};
+  if (op.members) sequence = {sequence.slot, index * width, sequence.rows ? width : 0, 0, 0, 0};
   if (op.lanes && sequence.rows) {
-    sequence.start = op.lanes[sequence.slot].processed + op.position_shift;
-    sequence.unsettled = op.lanes[sequence.slot].unsettled;
+    const NinferLane& lane = op.lanes[sequence.slot];
+    sequence.start = lane.processed + op.position_shift;
+    sequence.unsettled = lane.unsettled;
+    sequence.held = width && lane.known >= lane.limit;
   }
   return sequence;
 }
@@ -69,6 +71,12 @@ NINFER_SHARED int due_draws(const NinferBatch& batch, const NinferSequence& sequ
   return lane.drafted < batch.width ? lane.drafted + 1 : batch.width;
 }
 
+NINFER_SHARED bool stops_at(const NinferLane& lane, int token) {
+  bool stops = false;
+  for (int i = 0; i < NINFER_MOST_STOPS; i++) stops |= i < lane.stop_count && lane.stops[i] == token;
+  return stops;
+}
+
 // The end of NinferSample for a used sequence, given its due draws.
 NINFER_SHARED void commit_draws(const NinferSample& op, const NinferSequence& sequence, const int32_t* drawn) {
   const NinferDraws& draws = op.draws;
@@ -84,6 +92,7 @@ NINFER_SHARED void commit_draws(const NinferSample& op, const NinferSequence& se
     next_tokens[produced] = token;
     draws.counts[slot * draws.token_count + token]++;
     op.outputs[slot * NINFER_OUTPUT_RING + (lane.known + produced) % NINFER_OUTPUT_RING] = token;
+    if (stops_at(lane, token)) lane.limit = lane.known + produced + 1;
   }
   if (produced)
     op.rounds[slot * NINFER_OUTPUT_RING + lane.known % NINFER_OUTPUT_RING] = {produced, due - 1, lane.copied};

@@ -105,6 +105,9 @@ void check(const NinferAttention& op) {
   require(op.kv_heads > 0 && op.query_heads >= 0 && op.query_heads % op.kv_heads == 0,
           "the query heads must be a multiple of the key-value heads");
   require(op.rotary_pairs >= 0 && 2 * op.rotary_pairs <= op.head_size, "the rotary dimensions must fit in a head");
+  for (const int format : {op.key_format, op.value_format}) {
+    require(format >= NINFER_KV_BF16 && format <= NINFER_KV_NVFP4, "unknown format of keys or values");
+  }
   require(op.window >= 0 && (op.batch.width || !op.bidirectional), "only decoding can be bidirectional");
   if (op.ring_pages) {
     require(op.window && op.ring_pages * NINFER_PAGE_TOKENS >= op.window + 2 * NINFER_MAX_WIDTH,
@@ -118,11 +121,18 @@ void check(const NinferDeltaRule& op) {
   check(op.batch);
   require(op.key_heads > 0 && op.value_heads > 0 && op.value_heads % op.key_heads == 0,
           "the value heads must be a multiple of the key heads");
+  require(op.state_format >= NINFER_STATE_FP32 && op.state_format <= NINFER_STATE_BF16, "unknown format of state");
   require(op.conv_ring_rows >= NINFER_CONV_WIDTH - 1 + std::max(op.batch.width, 1),
           "the convolution ring is too short for the batch's width");
   require(op.updates || op.batch.width <= 1, "a batch with drafts needs room for its updates");
   check_projection(op.projected_stride,
                    2 * (op.key_heads + op.value_heads) * NINFER_DELTA_HEAD_SIZE + 2 * op.value_heads);
+}
+
+void check(const NinferScore& op) {
+  require(op.rows > 0, "there must be rows to score");
+  require(op.token_count > 0 && op.token_count <= op.logits_stride && op.logits_stride % 8 == 0,
+          "the logits must cover every token, in rows of a multiple of 8");
 }
 
 void check(const NinferBlockConv& op) {

@@ -213,7 +213,8 @@ class Attention {
     const int64_t page_offset =
         op_.ring_pages ? slot * op_.slot_bytes + index % op_.ring_pages * op_.page_bytes
                        : op_.batch.page_tables[slot * op_.batch.page_table_stride + index] * op_.page_bytes;
-    return advance_bytes(op_.pages, page_offset) + (kv_head * 2 * kPageTokens + position % kPageTokens) * size_;
+    return advance_bytes(static_cast<NinferBf16*>(op_.pages), page_offset) +
+           (kv_head * 2 * kPageTokens + position % kPageTokens) * size_;
   }
 
   // Whether a later row of the same sequence has this row's place in a ring.

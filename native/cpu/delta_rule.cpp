@@ -103,9 +103,9 @@ void run_head(const NinferDeltaRule& op, const NinferSequence& sequence, int hea
     for (int index = 0; index < sequence.unsettled; index++) apply(recorded(index), state);
   }
 
-  const bool has_drafts = op.batch.width > 1;
+  const bool has_drafts = op.batch.width > 1, rows_count = !has_drafts && !sequence.held;
   alignas(Floats) Head tentative[kSize];
-  if (has_drafts) state = static_cast<Head*>(std::memcpy(tentative, state, sizeof tentative));
+  if (!rows_count) state = static_cast<Head*>(std::memcpy(tentative, state, sizeof tentative));
   for (int index = 0; index < sequence.rows; index++) {
     const NinferDeltaUpdate update = run_row(op, sequence, index, head, state);
     apply(update, state);

@@ -42,6 +42,10 @@ InstructionSet best_instruction_set([[maybe_unused]] bool portable) {
   return {"CPU", baseline::plan_op};
 }
 
+void copy_each(std::span<const NinferSpan> spans) {
+  for (const NinferSpan& span : spans) std::memcpy(span.target, span.source, span.bytes);
+}
+
 class CpuEvent final : public Event {
  public:
   explicit CpuEvent(Queue& queue) : queue_(queue) {}
@@ -107,6 +111,18 @@ class CpuDevice final : public Device {
   void fill(void* target, uint8_t value, int64_t bytes) override {
     queue_.push([=] { std::memset(target, value, bytes); });
   }
+
+  void copy(std::span<const NinferSpan> spans) override {
+    queue_.push([kept = std::vector(spans.begin(), spans.end())] { copy_each(kept); });
+  }
+
+  void transfer(Event* after, std::span<const NinferSpan> spans) override {
+    if (after) after->wait();
+    copy_each(spans);
+  }
+
+  void pin(void*, int64_t) override {}
+  void unpin(void*) override {}
 
   std::unique_ptr<Event> create_event() override { return std::make_unique<CpuEvent>(queue_); }
 

@@ -43,6 +43,7 @@ void run(const NinferFindCopy& op, Context context);
 void run(const NinferCopyDraft& op, Context context);
 void run(const NinferMask& op, Context context);
 void run(const NinferFindOdds& op, Context context);
+void run(const NinferScore& op, Context context);
 void run(const NinferPost& op, Context context);
 void run(const NinferWait& op, Context context);
 

@@ -5,7 +5,7 @@
 //
 // A function that returns int gives 0 on success; ninfer_last_error() explains anything else. A device has one queue:
 // uploads, fills, events and programs take effect in the order of the calls, and the calls do not wait for them.
-// One thread at a time may use a device.
+// One thread at a time may use a device, except for the functions that say otherwise.
 #pragma once
 
 #include <stdint.h>
@@ -58,6 +58,26 @@ int ninfer_upload(NinferDevice* device, void* target, const void* source, int64_
 // Waits for the queue, and reports its failures.
 int ninfer_download(NinferDevice* device, void* target, const void* source, int64_t bytes);
 int ninfer_fill(NinferDevice* device, void* target, uint8_t value, int64_t bytes);
+
+typedef struct {
+  void* target;
+  const void* source;
+  int64_t bytes;
+} NinferSpan;
+
+// Copies within the device's memory. `spans` may be reused as soon as the call returns.
+int ninfer_copy(NinferDevice* device, const NinferSpan* spans, int32_t count);
+
+// Copies between the device and any host memory, either way, beside the queue. It starts once the queue has passed the
+// latest record of `after`, unless that is null, and returns when it is done. Any threads may call it at any time, but
+// `after` may not be recorded meanwhile.
+int ninfer_transfer(NinferDevice* device, NinferEvent* after, const NinferSpan* spans, int32_t count);
+
+// Locks whole pages of host memory, which speeds transfers up. After a failure the memory works as before. A span may
+// not cross the end of a pinned range. Any thread may call these, but they hold up the queue, so ranges should be
+// small.
+int ninfer_pin(NinferDevice* device, void* memory, int64_t bytes);
+int ninfer_unpin(NinferDevice* device, void* memory);
 
 // ---- Events ----
 

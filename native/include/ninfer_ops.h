@@ -21,6 +21,7 @@ enum {
   NINFER_BLOCK_CONV_GROUP = 16,
   NINFER_SELECTOR_CANDIDATES = 16,
   NINFER_MOST_ODDS = 20,
+  NINFER_MOST_STOPS = 4,
   NINFER_IN_PROMPT = 0x40000000,  // a flag in NinferDraws.counts
 };
 
@@ -104,6 +105,8 @@ typedef struct {
   float repetition_penalty;  // divides a seen token's logit, or multiplies it if negative; 0 is none
   int32_t biased;            // whether the slot's biases apply
   int32_t odds;              // 0, or 1 + how many of the likeliest tokens NinferFindOdds lists
+  int32_t stop_count;
+  int32_t stops[NINFER_MOST_STOPS];  // drawing one of these tokens lowers `limit` to `known`
 } NinferLane;
 
 // A run of rows that continue one slot. Sequences are in row order, without gaps; unused ones come last.
@@ -113,6 +116,7 @@ typedef struct {
   int32_t rows;       // 0 if unused
   int32_t start;      // the position of the first row; written by NinferBeginStep
   int32_t unsettled;  // the lane's; likewise
+  int32_t held;       // likewise: 1 if it is decoding with its lane at the limit, so that its rows will not count
 } NinferSequence;
 
 typedef struct {
@@ -225,6 +229,22 @@ typedef struct {
   int32_t width;
 } NinferLastRows;
 
+// How a page keeps one head's keys, or its values: first the codes [NINFER_PAGE_TOKENS, head_size], then any scales
+// [groups of a vector, NINFER_PAGE_TOKENS]. An element is its code times its group's scale. With a the group's largest
+// magnitude, the scale is rounded first, and the code is element / scale, or 0 if the scale is 0. Rounding is to
+// nearest even and saturates. Kernels may round code * scale to BF16.
+//
+// Quantized keys, and NVFP4 values, are spread before they are rounded, so that an outlier does not swamp its group:
+// element i is negated if i & (i >> 1) has an odd number of bits set, and the vector is multiplied by Sylvester's
+// Hadamard matrix / sqrt(head_size). Queries are spread as their keys are, and results are brought back.
+typedef enum {
+  NINFER_KV_BF16,   // no scales
+  NINFER_KV_INT8,   // codes from -127 to 127; groups of 64; the scale is a / 127 in FP16
+  NINFER_KV_FP8,    // E4M3; groups of min(128, head_size); the scale is the least 2^e >= a / 448 for e from -32 to 32,
+                    // as the byte e + 127
+  NINFER_KV_NVFP4,  // E2M1, even index in the low nibble; groups of 16; the scale is max(a / 6, 2^-9) in E4M3
+} NinferKvFormat;
+
 // Attention over a paged cache: normalises and rotates queries and keys, appends the keys and values, attends,
 // and multiplies by sigmoid(gate). What a page holds past the end of its sequence, NaN included, has no effect,
 // nor has what lies before every query's window. With no query heads, the op only appends.
@@ -241,11 +261,14 @@ typedef struct {
   float eps;
   const float* frequencies;  // dimension j < rotary_pairs turns with j + rotary_pairs by FP32(position * frequency j)
   int32_t rotary_pairs;
+  float rotary_scale;     // of the dimensions that turn: YaRN's attention factor, or 1
   float scale;            // of the scores
   int32_t window;         // a query sees keys less than this far away; 0 is unlimited
   int32_t bidirectional;  // decoding only: a query also sees the sequence's later rows
-  NinferBf16* pages;      // this layer's part of page 0: [kv_heads, key or value, NINFER_PAGE_TOKENS, head_size]
-  int64_t page_bytes;     // from one page to the next
+  int32_t key_format;
+  int32_t value_format;
+  void* pages;         // this layer's part of page 0: for each KV head its keys, then its values
+  int64_t page_bytes;  // from one page to the next
   // If not 0, each slot has this many pages to itself, the page tables are unused, and page p of a sequence is page
   // p % ring_pages of its slot. They must hold window + 2 * NINFER_MAX_WIDTH tokens. Only an op that has no query heads
   // may prefill a ring; of the rows that would share a place, it stores the last.
@@ -262,12 +285,16 @@ typedef struct {
   float padding[3];
 } NinferDeltaUpdate;
 
+// A 16-bit state is widened when a step reads it and rounded when the step writes it: to nearest even, saturating.
+typedef enum { NINFER_STATE_FP32, NINFER_STATE_FP16, NINFER_STATE_BF16 } NinferStateFormat;
+
 // Gated DeltaNet: convolution and SiLU, L2 norms, gates, the recurrence, then RMSNorm per head times silu(z).
 // A sequence that starts at position 0 ignores what its slot holds, so slots need no clearing.
 //
 // A decoding step of more than one row holds drafts, so it records its rows' updates and leaves them out of the state.
-// The next decoding step begins by applying the first `unsettled` of them, those that were accepted. The state is then
-// bit for bit what single rows would have made it. A prefill must have nothing unsettled.
+// The next decoding step begins by applying the first `unsettled` of them, those that were accepted. An FP32 state is
+// then bit for bit what single rows would have made it. A prefill must have nothing unsettled. The rows of a held
+// sequence stay out of the state whatever the width, so a held step only settles it.
 typedef struct {
   NinferBatch batch;
   const NinferBf16* projected;  // a row: q, k, v (the convolution's channels), z, a, b
@@ -279,7 +306,8 @@ typedef struct {
   const float* dt_bias;      // [value_heads]
   const float* norm_weight;  // [NINFER_DELTA_HEAD_SIZE]
   float eps;
-  float* state;                // this layer's part of slot 0: [value_heads, value, key]
+  int32_t state_format;
+  void* state;                 // this layer's part of slot 0: [value_heads, value, key]
   NinferBf16* conv_ring;       // likewise: [conv_ring_rows, channels]. Position p's input is in row p % conv_ring_rows;
                                // a step leaves at least its last NINFER_CONV_WIDTH - 1 there
   NinferDeltaUpdate* updates;  // likewise: [widest batch, value_heads]. May be null if no batch is wider than 1
@@ -338,11 +366,11 @@ typedef struct {
 // A decoding sequence has one unprocessed token, and min(drafted, width - 1) drafts. Row j draws the token at position
 // known + j, with penalties that also count the j drafts before it. A draft is accepted if it equals the draw for its
 // position: that is rejection sampling of a draft that was certain, and leaves every token as it would have been
-// without drafts. The draws up to the first that differs from its draft, or has none, are kept, but none past `limit`;
-// `processed` gains as many, and so does `unsettled`, from 0, if the width is above 1.
+// without drafts. The draws up to the first that differs from its draft, or has none, are kept, but none past `limit`
+// or a stop token; `processed` gains as many, and so does `unsettled`, from 0, if the width is above 1.
 //
 // Kept tokens are appended to the history, counted and published. `drafted` and `copied` become 0. A lane that is
-// already at its limit publishes nothing, and after a single row its recurrent state is ahead of `processed`.
+// already at its limit publishes nothing.
 typedef struct {
   NinferDraws draws;
   int32_t* outputs;     // mapped [slots, NINFER_OUTPUT_RING]: the token at position p goes to p % NINFER_OUTPUT_RING
@@ -374,6 +402,27 @@ typedef struct {
   NinferDraws draws;  // without column_tokens
   NinferOdds* odds;   // mapped, at the places of NinferSample.outputs
 } NinferFindOdds;
+
+// How well one row of logits foretold a token.
+typedef struct {
+  float logprob;
+  int32_t best;  // the likeliest token; of equals, the lowest
+  float reference_logprob;
+  int32_t reference_best;
+  float divergence;  // the sum over tokens of p * log(p / q), where p is the reference's probability and q the row's
+} NinferTokenScore;
+
+// Scores rows of logits, alone or against a reference's, without which its fields are 0. Logits count as in
+// NinferFindOdds.
+typedef struct {
+  const float* logits;            // [rows, logits_stride]
+  const float* reference_logits;  // the same, or null
+  int32_t rows;
+  int32_t logits_stride;  // a multiple of 8
+  int32_t token_count;
+  const int32_t* tokens;  // [rows]
+  NinferTokenScore* scores;
+} NinferScore;
 
 // Draws drafts from a drafter's logits, with the noise that NinferSample will use, so that the two tend to agree.
 // Row j >= skipped_rows of a decoding sequence gives draft first_draft + j - skipped_rows, at that distance from

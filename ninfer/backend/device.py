@@ -104,18 +104,18 @@ class Event(Resource):
     def __init__(self, device: Device) -> None:
         created = ffi.new("NinferEvent**")
         check(library().ninfer_event_create(device.handle, created))
-        self._handle = created[0]
-        super().__init__(device, library().ninfer_event_destroy, self._handle)
+        self.handle = created[0]
+        super().__init__(device, library().ninfer_event_destroy, self.handle)
 
     def record(self) -> Self:
-        check(library().ninfer_event_record(self._handle))
+        check(library().ninfer_event_record(self.handle))
         return self
 
     def wait(self) -> None:
         """Blocks, without the interpreter lock, until the queue has passed the mark."""
-        check(library().ninfer_event_wait(self._handle))
+        check(library().ninfer_event_wait(self.handle))
 
     def seconds_since(self, earlier: "Event") -> float:
         seconds = ffi.new("double*")
-        check(library().ninfer_event_seconds_between(earlier._handle, self._handle, seconds))
+        check(library().ninfer_event_seconds_between(earlier.handle, self.handle, seconds))
         return float(seconds[0])

@@ -66,8 +66,12 @@ class Tensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property
+    def address(self) -> int:
+        return self.arena.base + self.offset
+
+    @property
     def pointer(self) -> Any:
-        return pointer(self.arena.base + self.offset)
+        return pointer(self.address)
 
     def view(self, shape: tuple[int, ...], dtype: DTypeLike | None = None, byte_offset: int = 0) -> "Tensor":
         """Some of the same bytes as another array."""

@@ -19,6 +19,7 @@ LONGEST_MATCH: int = constants.NINFER_LONGEST_MATCH
 BLOCK_CONV_GROUP: int = constants.NINFER_BLOCK_CONV_GROUP
 SELECTOR_CANDIDATES: int = constants.NINFER_SELECTOR_CANDIDATES
 MOST_ODDS: int = constants.NINFER_MOST_ODDS
+MOST_STOPS: int = constants.NINFER_MOST_STOPS
 IN_PROMPT: int = constants.NINFER_IN_PROMPT
 DELTA_UPDATE_BYTES: int = ffi.sizeof("NinferDeltaUpdate")
 
@@ -27,6 +28,7 @@ SEQUENCE = struct_dtype("NinferSequence")
 ROW = struct_dtype("NinferRow")
 ROUND = struct_dtype("NinferRound")
 ODDS = struct_dtype("NinferOdds")
+TOKEN_SCORE = struct_dtype("NinferTokenScore")
 SIGNAL = struct_dtype("NinferSignal")
 
 Fields = dict[str, object]
@@ -40,6 +42,32 @@ class Format(enum.IntEnum):
     BF16 = constants.NINFER_BF16
     FP8 = constants.NINFER_FP8
     NVFP4 = constants.NINFER_NVFP4
+
+
+class KvFormat(enum.IntEnum):
+    BF16 = constants.NINFER_KV_BF16
+    INT8 = constants.NINFER_KV_INT8
+    FP8 = constants.NINFER_KV_FP8
+    NVFP4 = constants.NINFER_KV_NVFP4
+
+    def vector_bytes(self, head_size: int) -> int:
+        """Of one key or value, with its scales."""
+        return {
+            KvFormat.BF16: 2 * head_size,
+            KvFormat.INT8: head_size + 2 * head_size // 64,
+            KvFormat.FP8: head_size + -(-head_size // 128),
+            KvFormat.NVFP4: head_size // 2 + head_size // 16,
+        }[self]
+
+
+class StateFormat(enum.IntEnum):
+    FP32 = constants.NINFER_STATE_FP32
+    FP16 = constants.NINFER_STATE_FP16
+    BF16 = constants.NINFER_STATE_BF16
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self is StateFormat.FP32 else 2
 
 
 @dataclass(frozen=True)
@@ -192,10 +220,14 @@ class AttentionHeads:
     window: int = 0
     bidirectional: bool = False
     ring_pages: int = 0  # in each slot, in place of the pool's
+    rotary_scale: float = 1.0
+    key_format: KvFormat = KvFormat.BF16
+    value_format: KvFormat = KvFormat.BF16
 
     @property
     def page_bytes(self) -> int:
-        return self.kv_heads * 2 * PAGE_TOKENS * self.head_size * int(BF16.itemsize)
+        token_bytes = self.key_format.vector_bytes(self.head_size) + self.value_format.vector_bytes(self.head_size)
+        return self.kv_heads * PAGE_TOKENS * token_bytes
 
 
 @dataclass(frozen=True)
@@ -207,6 +239,7 @@ class DeltaHeads:
     dt_bias: Tensor
     norm_weight: Tensor
     eps: float
+    state_format: StateFormat = StateFormat.FP32
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,10 @@ def attention(
         eps=heads.eps,
         frequencies=heads.frequencies.pointer,
         rotary_pairs=heads.frequencies.shape[0],
+        rotary_scale=heads.rotary_scale,
         scale=heads.scale,
+        key_format=heads.key_format,
+        value_format=heads.value_format,
         pages=pages.first.pointer,
         page_bytes=heads.page_bytes if heads.ring_pages else pages.stride_bytes,
         window=heads.window,
@@ -186,6 +189,7 @@ def delta_rule(
         dt_bias=heads.dt_bias.pointer,
         norm_weight=heads.norm_weight.pointer,
         eps=heads.eps,
+        state_format=heads.state_format,
         state=state.recurrent.pointer,
         conv_ring=state.conv_ring.pointer,
         conv_ring_rows=state.conv_ring.shape[0],
@@ -308,3 +312,19 @@ def post(program: Program, signal: Tensor, enabled: Tensor | None = None) -> Non
 def wait(program: Program, signal: Tensor, timeout_seconds: float, enabled: Tensor | None = None) -> None:
     timeout = round(timeout_seconds * 1e6)
     program.record("NinferWait", signal=signal.pointer, enabled=pointer_or_null(enabled), timeout_microseconds=timeout)
+
+
+def score(
+    program: Program, logits: Tensor, tokens: Tensor, scores: Tensor, token_count: int, reference: Tensor | None = None
+) -> None:
+    """`scores` is of TOKEN_SCORE, and `reference` is logits of the same shape."""
+    program.record(
+        "NinferScore",
+        logits=logits.pointer,
+        reference_logits=pointer_or_null(reference),
+        rows=logits.shape[0],
+        logits_stride=logits.shape[1],
+        token_count=token_count,
+        tokens=tokens.pointer,
+        scores=scores.pointer,
+    )
