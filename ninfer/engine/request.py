@@ -59,6 +59,9 @@ class TokenRequest:
     top_logprobs: int | None = None  # from 0 to 20 asks for odds
     priority: int = 0  # lower is served first
     reports_progress: bool = False  # asks for an update after each chunk of the prompt
+    cache_salt: str = ""  # only requests with the same salt reuse each other's state
+    boundaries: Sequence[int] = ()  # positions in the prompt where messages end, in order
+    hints: Sequence[int] = ()  # positions in the prompt from which later requests are expected to branch
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Update:
     accepted: int = 0  # how many of `tokens`, from the first, were among them
     odds: Sequence[Odds] = ()  # for each of `tokens`, if they were asked for
     prompt_read: int | None = None  # in an update about progress, which has no tokens
+    cached: int = 0  # tokens of the prompt that were reused instead of computed
 
 
 # Called on the engine's thread, so it must only hand the update over.
