@@ -11,7 +11,7 @@ from ...http.messages import Request, Response
 from ...http.routing import Handler
 from ..context import Context
 from ..fields import read_body
-from ..openai.errors import respelled
+from ..spellings import respelled
 from .errors import describe
 from .models import Models
 from .request import parse_request

@@ -9,7 +9,7 @@ from typing import Any
 from ninfer.chat.request import ChatRequest
 
 from ..fields import Fields
-from ..openai.options import read_constraint, read_options, refuse_unsupported
+from ..options import read_constraint, read_options, refuse_unsupported
 from ..pacing import collect
 from .history import History
 from .tools import Toolbox

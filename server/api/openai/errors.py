@@ -1,12 +1,9 @@
 """Any failure, as OpenAI's error object and status."""
 
 import logging
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
-from ninfer.errors import ContextOverflow, NInferError, OverloadedError, RequestError
+from ninfer.errors import NInferError, OverloadedError, RequestError
 
 from ...http.content import json_response
 from ...http.messages import HttpError, Response
@@ -37,18 +34,3 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
     return json_response(body, status)
-
-
-@contextmanager
-def respelled(spellings: Mapping[str, str]) -> Iterator[None]:
-    """Makes a refusal name the client's field. `spellings` maps paths in the chat layer's request to the client's."""
-    try:
-        yield
-    except RequestError as error:
-        field = error.field or ""
-        prefixes = [field[: boundary.start()] for boundary in re.finditer(r"[.\[]|$", field)]
-        if known := next((prefix for prefix in reversed(prefixes) if prefix in spellings), None):
-            error.field = spellings[known] + field.removeprefix(known)
-            if not isinstance(error, ContextOverflow):  # clients know that one by its wording
-                error.args = (str(error).replace(field, error.field, 1),)
-        raise

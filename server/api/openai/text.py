@@ -10,10 +10,10 @@ from ninfer.chat.request import TextRequest
 from ...http.messages import Request, Response
 from ..context import Context
 from ..fields import Fields, read_body
+from ..options import read_constraint, read_options, refuse_unsupported
+from ..spellings import respelled
 from .choices import ChoiceEncoder, Delivery, Json, answer
-from .errors import respelled
 from .logprobs import characters, columns
-from .options import read_constraint, read_options, refuse_unsupported
 from .streams import MAX_CHOICES
 from .tokens import are_ids
 

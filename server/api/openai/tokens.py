@@ -6,9 +6,9 @@ from ...http.content import json_response
 from ...http.messages import Request, Response
 from ..context import Context
 from ..fields import read_body
+from ..options import refuse_unsupported
+from ..spellings import respelled
 from .chat import read_chat
-from .errors import respelled
-from .options import refuse_unsupported
 
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "parse_special": (True,),

@@ -7,8 +7,8 @@ from typing import Any
 from ninfer.chat.request import ChatOptions, ChatRequest, ToolChoice
 
 from ...fields import Fields
+from ...options import read_constraint, read_options, refuse_unsupported
 from ...pacing import collect
-from ..options import read_constraint, read_options, refuse_unsupported
 from ..tool_choice import read_tool_choice
 from .conversation import Conversation
 from .store import Store

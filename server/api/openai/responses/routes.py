@@ -13,7 +13,7 @@ from ....http.content import json_response
 from ....http.messages import HttpError, Request, Response
 from ...context import Context
 from ...fields import Fields, read_body
-from ..errors import respelled
+from ...spellings import respelled
 from ..streams import accepted, streamed
 from .builder import EventEncoder, ResponseBuilder
 from .listing import page

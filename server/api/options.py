@@ -1,4 +1,4 @@
-"""The fields that OpenAI's generating routes have in common.
+"""The fields that the generating routes of every API have in common.
 
 Clients add fields with every release, so an unknown one is ignored. Only a constraint that would go unmet is refused.
 """
@@ -10,8 +10,8 @@ from typing import Any, Literal
 from ninfer.chat.request import ChatOptions, Constraint
 from ninfer.errors import RequestError
 
-from ..fields import Fields
-from .errors import respelled
+from .fields import Fields
+from .spellings import respelled
 
 _TEMPLATE_OPTIONS = ("enable_thinking", "preserve_thinking", "reasoning_effort", "thinking_budget")
 # What vLLM and llama.cpp call them.
