@@ -41,6 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--model-id", metavar="NAME", help="what clients call the model (default: its own name)")
     add("--api-key", type=_api_key, default=os.environ.get(KEY_VARIABLE), metavar="KEY", help=f"or set {KEY_VARIABLE}")
     add("--cors", action=argparse.BooleanOptionalAction, help="let web pages of any origin call the server")
+    add(
+        "--responses-events",
+        choices=("openai", "open-responses"),
+        default="openai",
+        help="whose names the reasoning events of a Responses stream have (default: %(default)s)",
+    )
     for flag, kind, default, metavar, meaning in (
         ("--max-request-size", size, _in_mib(Limits.max_body), "SIZE", "of a body"),
         ("--max-connections", positive, Limits.max_connections, "N", "open at once"),
@@ -52,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in ("max_request", "response_store_max"):  # as older scripts spell the two sizes
         flag = f"--{name.replace('_', '-')}-mib"
         add(flag, dest=f"{name}_size", type=_mebibytes, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-    add_engine_options(parser, lanes=4, queue=256)
+    add_engine_options(parser, lanes=4, queue=256, prefix_reuse=True)
     add_generation_options(parser, seed="random")
     return run_command(parser, _run, argv)
 
@@ -102,13 +108,18 @@ def _run(args: argparse.Namespace) -> None:
     # The port comes first, so that a taken one is not discovered after minutes of loading.
     with _listen(args.host, args.port) as listener, closing(open_service(args)) as service:
         service.warm_up()
-        model_id = args.model_id or service.name
-        hub_id = None if os.path.exists(os.path.expanduser(args.model)) else args.model
-        context = Context(service, model_id, hub_id, args.response_store_max_records, args.response_store_max_size)
+        context = Context(
+            service,
+            model_id=args.model_id or service.name,
+            alias=None if os.path.exists(os.path.expanduser(args.model)) else args.model,
+            store_max_records=args.response_store_max_records,
+            store_max_size=args.response_store_max_size,
+            open_responses_events=args.responses_events == "open-responses",
+        )
         app = App(context, api_key=args.api_key, cors=bool(args.cors))
         # A full collection holds up every stream while it walks the heap, so leave out all that has been loaded.
         gc.freeze()
-        asyncio.run(_serve(listener, app, _limits(args), model_id))
+        asyncio.run(_serve(listener, app, _limits(args), context.model_id))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -48,6 +48,10 @@ def _positive_or_auto(text: str) -> int | None:
     return None if text == "auto" else positive(text)
 
 
+def _size_or_auto(text: str) -> int | None:
+    return None if text == "auto" else size(text)
+
+
 def _device(text: str) -> Literal["auto", "cpu"] | int:
     if text.isdecimal():
         return int(text)
@@ -57,7 +61,13 @@ def _device(text: str) -> Literal["auto", "cpu"] | int:
 
 
 def add_engine_options(
-    parser: argparse.ArgumentParser, *, lanes: int = 1, queue: int | None = None, spec: str = "auto"
+    parser: argparse.ArgumentParser,
+    *,
+    lanes: int = 1,
+    queue: int | None = None,
+    spec: str = "auto",
+    prefix_reuse: bool = False,
+    kv_dtype: str = "bf16",
 ) -> None:
     """Add MODEL, --log-level, and a flag for each field of EngineOptions."""
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face folder, a hub id, or random:SHAPE[:FORMAT]")
@@ -67,6 +77,10 @@ def add_engine_options(
     add("--quantize", choices=("nvfp4", "fp8"), help="convert BF16 weights while loading")
     add("--max-context", type=_positive_or_auto, metavar="N", help="tokens a request (default: the most that fits)")
     add("--kv-capacity", type=_positive_or_auto, metavar="N", help="tokens in the pool that all lanes share")
+    add("--context-capacity", type=_size_or_auto, metavar="SIZE", help="instead, device memory for KV and state")
+    add("--kv-dtype", choices=CHOICES["kv_dtype"], help=f"how keys and values are stored (default: {kv_dtype})")
+    add("--linear-state-dtype", choices=CHOICES["linear_state_dtype"], help="the recurrent state (default: fp32)")
+    add("--yarn-factor", type=float, metavar="F", help="stretch the model's context F times with YaRN")
     add("--max-concurrency", type=positive, metavar="N", help=f"lanes: requests that run at once (default: {lanes})")
     add("--max-pending-requests", type=count, metavar="N", help=f"requests that may wait (default: {queue or 'any'})")
     add("--prefill-chunk", type=_positive_or_auto, metavar="N", help="prompt tokens read in one step")
@@ -86,7 +100,17 @@ def add_engine_options(
     )
     add("--spec-length-policy", choices=CHOICES["spec_length_policy"], help="adaptive, the default, drafts what pays")
     add("--copy-drafts", action=argparse.BooleanOptionalAction, help="beside a drafter (default: on under --spec auto)")
-    parser.set_defaults(max_concurrency=lanes, max_pending_requests=queue, spec=spec)
+
+    add = parser.add_argument_group("prefix reuse").add_argument
+    reuse = "on" if prefix_reuse else "off"
+    add("--prefix-reuse", action=argparse.BooleanOptionalAction, help=f"resume from earlier prompts (default: {reuse})")
+    add("--checkpoint-interval", type=positive, metavar="N", help="tokens between resume points (default: 8192)")
+    add("--host-cache-capacity", type=_size_or_auto, metavar="SIZE", help="host memory for prefixes; 0 for none")
+    add("--disk-cache", metavar="DIR", help="also keep prefixes here, across restarts")
+    add("--disk-cache-capacity", type=_size_or_auto, metavar="SIZE", help="the most that --disk-cache holds")
+    parser.set_defaults(
+        max_concurrency=lanes, max_pending_requests=queue, spec=spec, prefix_reuse=prefix_reuse, kv_dtype=kv_dtype
+    )
 
 
 def engine_options(args: argparse.Namespace) -> EngineOptions:

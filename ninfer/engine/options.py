@@ -1,5 +1,6 @@
 """The settings that are fixed when an engine starts."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -11,12 +12,28 @@ Spec = Literal["auto", "none", "mtp", "dflash", "dflash2", "ngram"]
 DraftFormat = Literal["nvfp4", "fp8", "none"]
 HeadKind = Literal["auto", "optimized", "full"]
 LengthPolicy = Literal["adaptive", "fixed"]
+KvDtype = Literal["bf16", "int8", "fp8", "nvfp4", "k8v4"]
+StateDtype = Literal["fp32", "fp16", "bf16"]
 
 CHOICES = {
     "spec": get_args(Spec),
     "draft_quantize": get_args(DraftFormat),
     "proposal_head": get_args(HeadKind),
     "spec_length_policy": get_args(LengthPolicy),
+    "kv_dtype": get_args(KvDtype),
+    "linear_state_dtype": get_args(StateDtype),
+}
+_LEAST = {
+    "max_context": 1,
+    "kv_capacity": 1,
+    "context_capacity": 1,
+    "yarn_factor": 1,
+    "max_concurrency": 1,
+    "prefill_chunk": 1,
+    "threads": 1,
+    "checkpoint_interval": 1,
+    "host_cache_capacity": 0,
+    "disk_cache_capacity": 1,
 }
 
 
@@ -28,6 +45,10 @@ class EngineOptions:
     quantize: Literal["nvfp4", "fp8"] | None = None
     max_context: int | None = None  # the longest that fits
     kv_capacity: int | None = None  # tokens in the page pool, which all lanes share
+    context_capacity: int | None = None  # the same pool and the recurrent state together, as a size
+    kv_dtype: KvDtype = "bf16"
+    linear_state_dtype: StateDtype = "fp32"
+    yarn_factor: float | None = None  # as the model's config says
     max_concurrency: int = 1
     max_pending_requests: int | None = None  # no limit
     prefill_chunk: int | None = None
@@ -43,11 +64,16 @@ class EngineOptions:
     proposal_head: HeadKind = "auto"
     spec_length_policy: LengthPolicy = "adaptive"
     copy_drafts: bool | None = None  # unless `spec` names a drafter
+    prefix_reuse: bool = True
+    checkpoint_interval: int = 8192  # tokens
+    host_cache_capacity: int | None = None  # 0 is no host tier
+    disk_cache: str | os.PathLike[str] | None = None  # no disk tier
+    disk_cache_capacity: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("max_context", "kv_capacity", "max_concurrency", "prefill_chunk", "threads"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise RequestError(f"{name} must be at least 1", name)
+        for name, least in _LEAST.items():
+            if (value := getattr(self, name)) is not None and not least <= value < math.inf:
+                raise RequestError(f"{name} must be at least {least}", name)
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}", name)
@@ -62,6 +88,14 @@ class EngineOptions:
         ):
             if contradicts:
                 raise RequestError(f"{flag} contradicts --spec {self.spec}", name)
+        if self.kv_capacity is not None and self.context_capacity is not None:
+            raise RequestError("give either --kv-capacity or --context-capacity, not both", "context_capacity")
+        if self.disk_cache is not None and not self.prefix_reuse:
+            raise RequestError("--disk-cache needs --prefix-reuse", "disk_cache")
+        if self.disk_cache is not None and not os.fspath(self.disk_cache):
+            raise RequestError("--disk-cache must name a directory", "disk_cache")
+        if self.disk_cache is None and self.disk_cache_capacity is not None:
+            raise RequestError("--disk-cache-capacity needs --disk-cache", "disk_cache_capacity")
 
     @property
     def copies(self) -> bool:

@@ -8,6 +8,7 @@ from ..errors import DeviceError
 from ..models.architectures import builder_for
 from ..models.config import Config
 from ..models.decoder import Decoder
+from ..models.formats import StateFormats
 from ..weights.loader import Loader
 from ..weights.source import Source
 from .options import EngineOptions
@@ -59,10 +60,11 @@ def _plan_model(
     config = Config.of_text_model(source.config)
     build, drafter = builder_for(config), open_drafter(source, options)
     checkpoint = source.open_checkpoint()
+    formats = StateFormats.named(options.kv_dtype, options.linear_state_dtype)
 
     def lay_out() -> tuple[Loader, Decoder]:
         loader = Loader(device, checkpoint, Format[options.quantize.upper()] if options.quantize else None)
-        return loader, build(config, loader)
+        return loader, build(config, loader, formats)
 
     loader, model = lay_out()
     token_count = min(token_count or model.head.outputs, model.head.outputs)

@@ -7,8 +7,9 @@ from ..weights.loader import Loader
 from . import llama, qwen3, qwen3_5
 from .config import Config
 from .decoder import Decoder
+from .formats import StateFormats
 
-Builder = Callable[[Config, Loader], Decoder]
+Builder = Callable[[Config, Loader, StateFormats], Decoder]
 
 _BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(qwen3_5.MODEL_TYPES, qwen3_5.build),

@@ -9,6 +9,7 @@ from ..backend import ops
 from ..backend.memory import BF16, Arena, Tensor
 from ..backend.operands import Batch, Matrix, Normed, Residual
 from ..backend.program import Program
+from .formats import StateFormats
 from .layers import Layer, Pass, State, row_stride
 
 Tap = Callable[[Program, int, Tensor], None]  # is shown the residual stream after each block
@@ -36,6 +37,7 @@ class Decoder:
     eps: float
     head: Matrix
     max_positions: int
+    formats: StateFormats
 
     @property
     def blocks(self) -> int:
@@ -75,3 +77,12 @@ class Decoder:
         logits = buffers.logits[: final.values.shape[0]]
         ops.linear(program, final, [self.head], logits, eps=self.eps)
         return logits
+
+    def settle(self, program: Program, batch: Batch, buffers: Activations, states: Sequence[State]) -> None:
+        """Brings the accepted drafts into the recurrent state, and does nothing else.
+
+        The batch has a width of 1, and its sequences are held. Their lanes' `unsettled` is for the caller to clear.
+        """
+        step = buffers.pass_of(program, batch)
+        for layer, state in zip(self.layers, states, strict=True):
+            layer.settle(step, state)

@@ -39,7 +39,7 @@ def build(source: Source, loader: Loader, target: Decoder, quantize: Format | No
     try:
         config = Config(source.config).overlaid("dflash_config").with_defaults(head_dim=128)
         _check_fit(config, target)  # before the weights are downloaded
-        return _build(kind, Parts(config, loader.reading(source.open_checkpoint(), quantize)), target)
+        return _build(kind, Parts(config, loader.reading(source.open_checkpoint(), quantize), target.formats), target)
     except ModelError as error:
         raise ModelError(f"the drafter {source.name}: {error}") from error
 

@@ -19,6 +19,9 @@ class Stateful(Protocol):
     def fixed_bytes(self, width: int) -> int:
         """`width` is the most rows that a sequence decodes at once."""
 
+    def settled_bytes(self, width: int) -> int:
+        """The leading part of `fixed_bytes` that a checkpoint needs."""
+
 
 class Drafting(Protocol):
     """A drafter with its buffers and state. It may overwrite the target's activations, and any batch's rows."""

@@ -26,7 +26,7 @@ from ..backend.operands import (
 )
 from ..backend.program import Program
 
-_BF16_BYTES, _FP32_BYTES = 2, 4
+_BF16_BYTES = 2
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,13 @@ class Layer(ABC):
     def fixed_bytes(self, width: int) -> int:
         """The state that each sequence has once, if it decodes up to `width` rows at a time."""
         return 0
+
+    def settled_bytes(self, width: int) -> int:
+        """The leading part of `fixed_bytes` that a sequence can resume from, once it is settled."""
+        return self.fixed_bytes(width)
+
+    def settle(self, step: Pass, state: State) -> None:  # noqa: B027
+        """Brings the accepted drafts into the state. Most layers have them there already."""
 
     def record(self, step: Pass, state: State, next_norm: Tensor) -> None:
         mixed = self.mix(step, state, step.residual.normed)
@@ -139,6 +146,14 @@ class DeltaNet(Layer):
     def fixed_bytes(self, width: int) -> int:
         return sum(self._part_bytes(width))
 
+    def settled_bytes(self, width: int) -> int:
+        recurrent, ring, _ = self._part_bytes(width)
+        return recurrent + ring
+
+    def settle(self, step: Pass, state: State) -> None:
+        projected, mixed = step.buffers(self)  # a held row is left out, so it may hold anything
+        ops.delta_rule(step.program, step.batch, projected, self.heads, self._divided(state), mixed)
+
     def mix(self, step: Pass, state: State, x: Tensor | Normed) -> Tensor:
         projected, mixed = step.buffers(self)
         ops.linear(step.program, x, self.project, projected, eps=self.eps)
@@ -151,7 +166,7 @@ class DeltaNet(Layer):
     def _part_bytes(self, width: int) -> tuple[int, int, int]:
         """The recurrent state, the convolution's ring, and the updates of rows that may yet be rejected."""
         return (
-            self.heads.value_heads * DELTA_HEAD_SIZE**2 * _FP32_BYTES,
+            self.heads.value_heads * DELTA_HEAD_SIZE**2 * self.heads.state_format.element_bytes,
             math.prod(self._ring_shape(width)) * _BF16_BYTES,
             self.heads.value_heads * width * DELTA_UPDATE_BYTES if width > 1 else 0,
         )

@@ -3,9 +3,10 @@
 from ..weights.loader import Loader
 from .config import Config
 from .decoder import Decoder
+from .formats import UNQUANTIZED, StateFormats
 from .parts import Parts
 
 
-def build(config: Config, loader: Loader) -> Decoder:
-    parts = Parts(config, loader)
+def build(config: Config, loader: Loader, formats: StateFormats = UNQUANTIZED) -> Decoder:
+    parts = Parts(config, loader, formats)
     return parts.decoder({"full_attention": parts.attention})

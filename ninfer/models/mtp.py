@@ -30,7 +30,7 @@ def build(config: Config, loader: Loader, target: Decoder, quantize: Format | No
         raise ModelError("the checkpoint has no MTP weights: it needs the mtp.* tensors of a Qwen3.5-family model")
     config.choice("mtp_num_hidden_layers", 1)
     config.choice("mtp_use_dedicated_embeddings", False)
-    parts = qwen3_5.parts_of(config, loader.reading(loader.checkpoint, quantize))
+    parts = qwen3_5.parts_of(config, loader.reading(loader.checkpoint, quantize), target.formats)
     return Mtp(
         target,
         embedding_norm=parts.norm("mtp.pre_fc_norm_embedding", parts.hidden),
@@ -51,6 +51,8 @@ class _LastHidden:
 
     def fixed_bytes(self, width: int) -> int:
         return self.size * int(BF16.itemsize)
+
+    settled_bytes = fixed_bytes
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from ..errors import ModelError
 from ..weights.loader import Loader
 from .config import Config, unsupported
 from .decoder import Decoder
+from .formats import StateFormats
 from .layers import Attention, Layer, Mlp
 from .rope import rope_frequencies
 
@@ -16,12 +17,15 @@ _HEAD_SIZES = (64, 128, 256)
 
 
 class Parts:
-    def __init__(self, config: Config, loader: Loader, *, root: str = "model", zero_centred: bool = False) -> None:
+    def __init__(
+        self, config: Config, loader: Loader, formats: StateFormats, *, root: str = "model", zero_centred: bool = False
+    ) -> None:
         config.choice("hidden_act", "silu", "swish")
         for key in ("attention_bias", "mlp_bias"):
             config.choice(key, False)
         self.config = config
         self.loader = loader
+        self.formats = formats
         self.hidden = config.size("hidden_size")
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.depth = config.size("num_hidden_layers")
@@ -50,6 +54,8 @@ class Parts:
             query_norm=self.norm(f"{module}.q_norm", size) if head_norms else None,
             key_norm=self.norm(f"{module}.k_norm", size) if head_norms else None,
             eps=self.eps,
+            key_format=self.formats.keys,
+            value_format=self.formats.values,
         )
         return Attention(
             norm=self.norm(f"{block}.input_layernorm", self.hidden),
@@ -81,7 +87,7 @@ class Parts:
         tied = self.config.choice("tie_word_embeddings", False, True)
         head = embedding if tied else self.loader.table("lm_head", tokens, self.hidden)
         norm = self.norm(f"{self._root}.norm", self.hidden)
-        return Decoder(embedding, layers, norm, self.eps, head, self.config.size("max_position_embeddings"))
+        return Decoder(embedding, layers, norm, self.eps, head, self.config.size("max_position_embeddings"), self.formats)
 
     def layer_types(self, *supported: str, default: list[str] | None = None) -> list[str]:
         kinds = self.config.get("layer_types", default or ["full_attention"] * self.depth)

@@ -8,13 +8,14 @@ from ..backend.operands import CONV_WIDTH, DELTA_HEAD_SIZE, DeltaHeads
 from ..weights.loader import Loader
 from .config import Config
 from .decoder import Decoder
+from .formats import UNQUANTIZED, StateFormats
 from .layers import DeltaNet
 from .parts import Parts
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
 
 
-def parts_of(config: Config, loader: Loader) -> Parts:
+def parts_of(config: Config, loader: Loader, formats: StateFormats) -> Parts:
     config = config.with_defaults(partial_rotary_factor=0.25)
     config.choice("attn_output_gate", True)
     config.choice("output_gate_type", "swish", "silu")
@@ -23,11 +24,11 @@ def parts_of(config: Config, loader: Loader) -> Parts:
     config.choice("linear_value_head_dim", DELTA_HEAD_SIZE)
 
     multimodal = "model.language_model.embed_tokens" in loader.checkpoint
-    return Parts(config, loader, root="model.language_model" if multimodal else "model", zero_centred=True)
+    return Parts(config, loader, formats, root="model.language_model" if multimodal else "model", zero_centred=True)
 
 
-def build(config: Config, loader: Loader) -> Decoder:
-    parts = parts_of(config, loader)
+def build(config: Config, loader: Loader, formats: StateFormats = UNQUANTIZED) -> Decoder:
+    parts = parts_of(config, loader, formats)
     interval = config.size("full_attention_interval", 4)
     return parts.decoder(
         {
@@ -52,6 +53,7 @@ def _delta_net(parts: Parts, block: str) -> DeltaNet:
         dt_bias=loader.constant(read(f"{module}.dt_bias", (value_heads,))),
         norm_weight=loader.constant(read(f"{module}.norm.weight", (DELTA_HEAD_SIZE,))),  # not zero-centred
         eps=parts.eps,
+        state_format=parts.formats.recurrent,
     )
     return DeltaNet(
         norm=parts.norm(f"{block}.input_layernorm", parts.hidden),
