@@ -42,6 +42,7 @@ class Exchange:
             top_logprobs=options.top_logprobs,
             priority=options.priority or 0,
             reports_progress=isinstance(request, ChatRequest) and request.reports_progress,
+            cache_salt=options.cache_salt or "",
         )
         self.wishes = Wishes(
             constraint=request.constraint,
@@ -93,6 +94,7 @@ class Exchange:
             output_tokens=made,
             prompt_seconds=prompt_seconds,
             decode_seconds=decode_seconds,
+            cached_tokens=self._parser.cached_tokens,
         )
 
     def _plan_answer(self) -> bool:

@@ -30,6 +30,7 @@ _MEDIA = {
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
     **dict.fromkeys(("file", "input_file", "document"), "file"),
 }
+_NOT_SHOWN = ("defer_loading", "input_grammar")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -133,7 +134,7 @@ class Cleaner:
             raise _must_be(f"{field}.function.name", "a string that is not empty")
         if not isinstance(function.get("parameters"), Mapping | None):
             raise _must_be(f"{field}.function.parameters", "a JSON Schema object")
-        clean: Tool = self._json({key: value for key, value in tool.items() if key != "defer_loading"}, field)
+        clean: Tool = self._json({key: value for key, value in tool.items() if key not in _NOT_SHOWN}, field)
         return clean
 
     def _optional(self, owner: Mapping[str, Any], field: str, *keys: str) -> dict[str, str]:

@@ -34,6 +34,7 @@ class ReplyParser:
         constrained: bool = False,
     ) -> None:
         self.output_ids: list[int] = []
+        self.cached_tokens = 0
         self.ended = False  # by the engine or by a stop string
         self._tokenizer = tokenizer
         self._think, self._end_think = tokenizer.id_of(THINK), tokenizer.id_of(END_THINK)
@@ -62,6 +63,8 @@ class ReplyParser:
         """Feed no more once it has `ended`, except after `close_reasoning`."""
         if update.finish in ("error", "cancelled"):
             raise update.error or NInferError("the engine is closed")
+        if not self.output_ids:  # a second run reuses the first, which saves the caller nothing
+            self.cached_tokens = update.cached
         self._drafted += update.drafted
         self._seconds = update.prompt_seconds, update.decode_seconds
         for index, token in enumerate(update.tokens):
@@ -106,6 +109,7 @@ class ReplyParser:
             draft_n=self._drafted,
             draft_n_accepted=self._accepted,
             tool_calls=calls,
+            cached_tokens=self.cached_tokens,
             logprobs=tuple(self._transcript.logprobs),
         )
 

@@ -34,6 +34,15 @@ class Logprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ConstraintOutcome:
+    """What became of a reply whose answer or calls were held to a grammar."""
+
+    branch: Literal["undecided", "content", "tools"]  # "undecided" if it ended before either began
+    complete: bool  # the output is whole under the grammar, even if a limit came before the end of the turn
+    terminated: bool  # the model ended its turn
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     content: str
     reasoning: str
@@ -48,7 +57,8 @@ class Reply:
     draft_n_accepted: int = 0  # those of them that are in the output
     tool_calls: Sequence[ToolCall] = ()
     logprobs: Sequence[Logprob] = field(default=(), repr=False)  # of the tokens outside the reasoning
-    cached_tokens: int = 0  # of the prompt
+    cached_tokens: int = 0  # of the prompt: reused instead of computed
+    constraint: ConstraintOutcome | None = None  # if the request has a constraint, or tools that can be called
     context_full: bool = False  # the reason for "length" was the context, not max_tokens
 
     @property
@@ -64,8 +74,8 @@ class Reply:
 
     @property
     def prompt_rate(self) -> float:
-        """Prompt tokens a second."""
-        return len(self.prompt_ids) / self.prompt_seconds if self.prompt_seconds else 0.0
+        """Prompt tokens a second, of those that were computed."""
+        return (len(self.prompt_ids) - self.cached_tokens) / self.prompt_seconds if self.prompt_seconds else 0.0
 
     @property
     def decode_rate(self) -> float:
@@ -78,10 +88,11 @@ class Progress:
     """How far a request has come."""
 
     prompt_tokens: int
-    prompt_read: int
+    prompt_read: int  # including the cached ones
     output_tokens: int
     prompt_seconds: float
     decode_seconds: float
+    cached_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,11 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 1024
 MAX_BIASES = 1024
+MAX_SALT_LENGTH = 1024
+MAX_CACHE_HINTS = 4
 
 _TOKEN_ID = re.compile(r"[0-9]{1,9}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, 2**63 - 1),
     "temperature": (float, 0, 2),
@@ -78,6 +81,7 @@ class ChatOptions:
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     priority: int | None = None  # lower is served first
+    cache_salt: str | None = None  # only requests with the same salt reuse each other's prompts
 
     def __post_init__(self) -> None:
         for field, (kind, low, high) in _RANGES.items():
@@ -85,6 +89,8 @@ class ChatOptions:
         for field in ("enable_thinking", "preserve_thinking", "ignore_eos"):
             if not isinstance(getattr(self, field), bool | None):
                 raise RequestError(f"{field} must be true or false", field)
+        if self.cache_salt is not None:
+            _check_salt(self.cache_salt)
         if self.stop is not None:
             object.__setattr__(self, "stop", _stop_strings(self.stop))
         if self.logit_bias is not None:
@@ -116,6 +122,8 @@ class ChatRequest:
     """Messages and tools have OpenAI's shape. They can be large, so they are checked where they are rendered.
 
     A tool with `defer_loading` beside its `type` can be called, but is left out of the list at the prompt's head.
+    One with `input_grammar` there, {"syntax": "lark" or "regex", "definition": TEXT}, must have a single parameter, a
+    string, which is held to that grammar.
     """
 
     messages: Sequence[Message]
@@ -125,6 +133,9 @@ class ChatRequest:
     constraint: Constraint | None = None
     continues: bool = False  # the reply goes on from the last message, an assistant's
     reports_progress: bool = False  # deltas carry `progress`, and also come while the prompt is read
+    # Indices of the messages after which the client expects to branch. The last MAX_CACHE_HINTS count. The end of the
+    # tools and the leading system text is always a hint, and needs none here.
+    cache_hints: Sequence[int] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +151,11 @@ def _check_number(value: Any, field: str, kind: type, low: float, high: float) -
     kinds = (int,) if kind is int else (int, float)
     if value is not None and (isinstance(value, bool) or not isinstance(value, kinds) or not low <= value <= high):
         raise RequestError(f"{field} must be {'an integer' if kind is int else 'a number'} from {low} to {high}", field)
+
+
+def _check_salt(salt: object) -> None:
+    if not isinstance(salt, str) or len(salt) > MAX_SALT_LENGTH or _SURROGATE.search(salt):
+        raise RequestError(f"cache_salt must be valid text of at most {MAX_SALT_LENGTH} characters", "cache_salt")
 
 
 def _biases(value: object) -> dict[int, float]:
