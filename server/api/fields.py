@@ -26,17 +26,28 @@ _LONE_SURROGATE = re.compile(
 class Fields:
     """A JSON object and its path. A field that is null counts as absent, and one that is never read is ignored."""
 
-    __slots__ = ("path", "values")
+    __slots__ = ("_index", "_name", "_owner", "values")
 
-    def __init__(self, values: dict[str, Any], path: str = "") -> None:
+    def __init__(
+        self, values: dict[str, Any], name: str = "", owner: "Fields | None" = None, index: int | None = None
+    ) -> None:
+        """It is the field `name` of `owner`, or the item at `index` in that field."""
         self.values = values
-        self.path = path
+        self._name = name
+        self._owner = owner
+        self._index = index
+
+    @property
+    def path(self) -> str:
+        """Put together on demand: a history has thousands of objects, and an error names one."""
+        path = self._owner.where(self._name) if self._owner else self._name
+        return path if self._index is None else f"{path}[{self._index}]"
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
     def where(self, name: str) -> str:
-        return f"{self.path}.{name}" if self.path else name
+        return f"{path}.{name}" if (path := self.path) else name
 
     def must_be(self, name: str, expected: str, code: str | None = None) -> RequestError:
         return RequestError(f"{self.where(name)} must be {expected}", self.where(name), code)
@@ -49,7 +60,8 @@ class Fields:
 
     def optional(self, name: str, kind: type[T]) -> T | None:
         """`kind` is bool, int, str, list or dict."""
-        return None if self.values.get(name) is None else self.required(name, kind)
+        value = self.values.get(name)
+        return value if value is None or type(value) is kind else self.required(name, kind)
 
     def required(self, name: str, kind: type[T]) -> T:
         value = self.values.get(name)
@@ -59,22 +71,22 @@ class Fields:
 
     def one_of(self, name: str, allowed: tuple[str, ...], default: str | None = None) -> str:
         """With no default, the field is required."""
-        value = self.values[name] if name in self else default
+        if (value := self.values.get(name)) is None:
+            value = default
         if not isinstance(value, str) or value not in allowed:
             raise self.must_be(name, f"one of {', '.join(allowed)}")
         return value
 
     def child(self, name: str) -> "Fields":
         """An object, which is empty if it is absent."""
-        return Fields(self.optional(name, dict) or {}, self.where(name))
+        return Fields(self.optional(name, dict) or {}, name, self)
 
     def children(self, name: str) -> Iterator["Fields"]:
         """A list of objects, which is empty if it is absent."""
-        where = self.where(name)
         for index, item in enumerate(self.optional(name, list) or ()):
             if not isinstance(item, dict):
-                raise RequestError(f"{where}[{index}] must be an object", f"{where}[{index}]")
-            yield Fields(item, f"{where}[{index}]")
+                raise self.must_be(f"{name}[{index}]", "an object")
+            yield Fields(item, name, self, index)
 
 
 def read_body(body: bytes) -> Fields:

@@ -8,6 +8,8 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SLICE_SECONDS = 0.0005
+_HANDOVER_SECONDS = 0.00002
+_TURNS_PER_TOKEN = 3  # of the loop, from an update of the engine's to its bytes on a socket
 
 
 async def collect(items: Iterable[T]) -> list[T]:
@@ -17,7 +19,13 @@ async def collect(items: Iterable[T]) -> list[T]:
     for item in items:
         collected.append(item)
         if time.perf_counter() > due:
-            # A real pause, in which the engine's thread can also take the interpreter lock.
-            await asyncio.sleep(_SLICE_SECONDS)
+            await _give_way()
             due = time.perf_counter() + _SLICE_SECONDS
     return collected
+
+
+async def _give_way() -> None:
+    """A timer of the loop's would wait a whole millisecond, and so triple the time that the work takes."""
+    time.sleep(_HANDOVER_SECONDS)  # lets the engine's thread take the interpreter lock, if it is waiting for it
+    for _ in range(_TURNS_PER_TOKEN):
+        await asyncio.sleep(0)

@@ -15,6 +15,7 @@ MAX_PIPELINED = 4
 
 # These bound one client's turn on the event loop, whether it sends a flood or is catching up on a stream.
 _BYTES_PER_TURN = 16 << 10
+_BODY_BYTES_PER_TURN = 256 << 10  # of a known length, which are only copied
 _PIECES_PER_TURN = 16
 
 log = logging.getLogger("ninfer")
@@ -28,6 +29,8 @@ class Pool:
     surplus: int = 0  # how many of them came beyond the limit
     buffered: int = 0  # bytes in the bodies of unanswered requests
     draining: bool = False
+    # One is enough, since the loop hands over what it has read before it reads again.
+    input: memoryview = field(default_factory=lambda: memoryview(bytearray(_BODY_BYTES_PER_TURN)))
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -36,7 +39,6 @@ class Connection(asyncio.BufferedProtocol):
         self._limits = limits
         self._pool = pool
         self._loop = asyncio.get_running_loop()
-        self._input = bytearray(_BYTES_PER_TURN)
         self._reader = RequestReader(limits, self._admit)
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._waiting: asyncio.Timeout | None = None  # runs only while it is the client's turn
@@ -66,12 +68,12 @@ class Connection(asyncio.BufferedProtocol):
         if self._surplus and self._pool.surplus > self._limits.max_surplus:
             self._transport.abort()
 
-    def get_buffer(self, size_hint: int) -> bytearray:
-        return self._input
+    def get_buffer(self, size_hint: int) -> memoryview:
+        return self._pool.input[: max(self._reader.promised, _BYTES_PER_TURN)]
 
     def buffer_updated(self, size: int) -> None:
         started, partial = self._reader.started, self._reader.buffered
-        events = self._reader.feed(bytes(self._input[:size]))
+        events = self._reader.feed(bytes(self._pool.input[:size]))
         grown = self._reader.buffered - partial + sum(len(event.body) for event in events if isinstance(event, Request))
         self._hold(grown)
         if self._reader.buffered and self._pool.buffered > self._limits.max_buffered:

@@ -52,8 +52,15 @@ class RequestReader:
         """The bytes of its body so far."""
         return len(self._body)
 
+    @property
+    def promised(self) -> int:
+        """The bytes of its body that a Content-Length has yet to bring. They cost next to nothing to parse."""
+        return max(self._length - len(self._body), 0) if self.started else 0
+
     def feed(self, data: bytes) -> list[Event]:
-        for start in range(0, len(data), _SLICE):
+        plain = self.promised
+        self._parse(data[:plain])
+        for start in range(plain, len(data), _SLICE):
             if self._finished:
                 break
             # httptools buffers a header until it is complete, so an endless one must be caught from outside.
@@ -110,6 +117,7 @@ class RequestReader:
         self._target = b""
         self._headers: dict[str, str] = {}
         self._head: Request | None = None
+        self._length = 0
         self._body = bytearray()
 
     def _read_head(self) -> Request | None:
@@ -133,7 +141,8 @@ class RequestReader:
             raise HttpError(400, "the only Transfer-Encoding that the server reads is chunked")
         if head.headers.get("content-encoding", "").lower() not in ("", "identity"):
             raise HttpError(415, "the server reads no Content-Encoding", headers={"accept-encoding": "identity"})
-        self._check_size(int(head.headers.get("content-length", "").lstrip("0") or 0))
+        self._length = int(head.headers.get("content-length", "").lstrip("0") or 0)
+        self._check_size(self._length)
         if "expect" in head.headers and head.version == "1.1":
             if head.headers["expect"].lower() != "100-continue":
                 raise HttpError(417, "the only Expect that the server meets is 100-continue")
