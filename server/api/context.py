@@ -13,6 +13,7 @@ class Context:
     alias: str | None = None  # another name that clients may use for the model
     store_max_records: int = 1024  # of stored responses
     store_max_size: int = 256 << 20  # their bytes in all
+    open_responses_events: bool = False  # name a stream's events as the Open Responses specification does
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.model_id, self.alias):

@@ -120,5 +120,6 @@ def _is_deeper(value: object, limit: int) -> bool:
     """The collector lists what containers hold in C, many times faster than a walk in Python would."""
     level = [value]
     for _ in range(limit + 1):
-        level = gc.get_referents(*level)
-    return bool(level)
+        if not (level := gc.get_referents(*level)):
+            return False
+    return True

@@ -16,15 +16,19 @@ def timings(reply: Reply) -> dict[str, float]:
 
 def timings_so_far(progress: Progress) -> dict[str, float]:
     return {
-        "cache_n": 0,
-        **_prompt(progress.prompt_read, progress.prompt_seconds),
+        "cache_n": progress.cached_tokens,
+        **_prompt(progress.prompt_read - progress.cached_tokens, progress.prompt_seconds),
         **_predicted(progress.output_tokens, progress.decode_seconds),
     }
 
 
 def prompt_progress(progress: Progress) -> dict[str, int]:
-    milliseconds = round(1000 * progress.prompt_seconds)
-    return {"total": progress.prompt_tokens, "cache": 0, "processed": progress.prompt_read, "time_ms": milliseconds}
+    return {
+        "total": progress.prompt_tokens,
+        "cache": progress.cached_tokens,
+        "processed": progress.prompt_read,
+        "time_ms": round(1000 * progress.prompt_seconds),
+    }
 
 
 def _prompt(tokens: int, seconds: float) -> dict[str, float]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..fields import Fields
+from ..hints import is_marked
 from .signatures import omitted_text
 from .tools import Toolbox
 
@@ -21,7 +22,8 @@ class _Turn:
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[dict[str, Any]] = field(default_factory=list)
+    has_results: bool = False
+    marked: bool = False  # by a cache hint outside the results
 
 
 class History:
@@ -32,6 +34,7 @@ class History:
         self._turn = _Turn("system")
         self._unreadable: Fields | None = None  # the first such block
         self.messages: list[dict[str, Any]] = []
+        self.hints: list[int] = []  # indices into the messages
         self.continues = False  # whether the reply goes on from the last message
 
     def read(self, body: Fields) -> Iterator[None]:
@@ -62,9 +65,12 @@ class History:
         self.continues = unanswered and any(self._turn.texts)
         if self.continues or not unanswered:
             self._end_turn()
+        if is_marked(body.values):  # beside the messages, a hint is for the last
+            self._hint()
 
     def _add(self, block: Fields) -> None:
         turn = self._turn
+        turn.marked |= is_marked(block.values)
         match turn.role, block.required("type", str):
             case "assistant", "thinking":
                 text = block.optional("thinking", str) or omitted_text(block.optional("signature", str) or "")
@@ -81,17 +87,22 @@ class History:
                 turn.texts.append(text)
 
     def _add_result(self, block: Fields) -> Iterator[None]:
+        """A turn's results go before its text."""
         parts: list[str | dict[str, str]] = []
+        marked = is_marked(block.values)
         for part in _blocks(block, "content"):
             is_reference = part.raw("type") == "tool_reference"
             parts += [
                 self._toolbox.introduce(part.required("tool_name", str)) if is_reference else self._text(part),
                 "\n",
             ]
+            marked |= is_marked(part.values)
             yield None
         content = ["Error: ", *parts[:-1]] if block.optional("is_error", bool) else parts[:-1]
-        call_id = block.required("tool_use_id", str)
-        self._turn.results.append({"role": "tool", "tool_call_id": call_id, "content": content})
+        self.messages.append({"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": content})
+        self._turn.has_results = True
+        if marked:
+            self._hint()
 
     def _text(self, block: Fields) -> str:
         match block.required("type", str):
@@ -108,20 +119,26 @@ class History:
 
     def _end_turn(self) -> None:
         turn = self._turn
-        self.messages += turn.results
         message: dict[str, Any] = {"role": turn.role, "content": _joined(turn.texts)}
         if reasoning := _joined(turn.thoughts):
             message["reasoning_content"] = reasoning
         if turn.calls:
             message["tool_calls"] = turn.calls
-        if message["content"] or (turn.role != "system" and not turn.results):
+        if message["content"] or (turn.role != "system" and not turn.has_results):
             self.messages.append(message)
+        if turn.marked:
+            self._hint()
+
+    def _hint(self) -> None:
+        last = len(self.messages) - 1
+        if self.messages and last not in self.hints[-1:]:
+            self.hints.append(last)
 
 
 def _blocks(owner: Fields, name: str) -> Iterator[Fields]:
     value = owner.raw(name)
     if isinstance(value, str):
-        return iter([Fields({"type": "text", "text": value}, owner.where(name))])
+        return iter([Fields({"type": "text", "text": value}, name, owner)])
     if not isinstance(value, list | None):
         raise owner.must_be(name, "a string or a list of blocks")
     return owner.children(name)

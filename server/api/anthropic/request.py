@@ -42,8 +42,9 @@ async def parse_request(body: Fields) -> MessageRequest:
     )
     config = body.child("output_config")
     constraint = read_constraint(body, config.child("format") if "format" in config else body.child("output_format"))
+    tools, choice = toolbox.tools or None, toolbox.settle()
     return MessageRequest(
-        ChatRequest(history.messages, toolbox.tools or None, options, toolbox.settle(), constraint, history.continues),
+        ChatRequest(history.messages, tools, options, choice, constraint, history.continues, cache_hints=history.hints),
         model=model,
         stream=bool(body.optional("stream", bool)),
         omit_thinking=body.child("thinking").optional("display", str) == "omitted",

@@ -10,7 +10,7 @@ import orjson
 
 from ninfer.chat.reply import Delta, Reply
 
-from ..timings import timings
+from ..extras import extras
 from .signatures import sign
 
 Event = dict[str, Any]
@@ -109,7 +109,7 @@ class WholeMessage:
                 if "partial_json" in block:
                     block["input"] = _input(block.pop("partial_json"))
             case "message_delta":
-                self.message |= event["delta"] | {"timings": event["timings"]}
+                self.message |= event["delta"] | {key: event[key] for key in ("timings", "constraint") if key in event}
                 self.message["usage"] |= event["usage"]
 
 
@@ -127,7 +127,7 @@ def _ending(reply: Reply) -> Event:
         "type": "message_delta",
         "delta": {"stop_reason": _stop_reason(reply), "stop_sequence": reply.stop_string, **_UNUSED_IN_MESSAGE},
         "usage": _usage(len(reply.prompt_ids), reply.cached_tokens, len(reply.output_ids), reply.reasoning_tokens),
-        "timings": timings(reply),
+        **extras(reply),
     }
 
 

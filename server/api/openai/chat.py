@@ -10,6 +10,7 @@ from ninfer.chat.request import ChatRequest
 from ...http.messages import Request, Response
 from ..context import Context
 from ..fields import Fields, read_body
+from ..hints import marked_messages
 from ..options import read_constraint, read_options, refuse_unsupported
 from ..spellings import respelled
 from .choices import ChoiceEncoder, Delivery, Json, answer
@@ -42,13 +43,15 @@ def read_chat(body: Fields) -> tuple[ChatRequest, dict[str, str]]:
     options, spellings = read_options(
         body, max_tokens=(body.raw(limit), limit), top_logprobs=(_top_logprobs(body), "top_logprobs")
     )
+    messages = body.required("messages", list)
     chat = ChatRequest(
-        body.required("messages", list),
+        messages,
         body.optional("tools", list),
         options,
         read_tool_choice(body, _names_of),
         read_constraint(body, body.child("response_format")),
         continues=bool(body.optional("continue_final_message", bool)),
+        cache_hints=marked_messages(messages),
     )
     return chat, spellings
 

@@ -12,8 +12,9 @@ from ninfer.chat.service import ChatService
 
 from ...http.content import comment, event, json_response
 from ...http.messages import Response
+from ..extras import constraint, extras
 from ..fields import Fields
-from ..timings import prompt_progress, timings, timings_so_far
+from ..timings import prompt_progress, timings_so_far
 from .errors import describe
 from .streams import AnyRequest, accepted, read_choice_count, replies, streamed, variants
 
@@ -81,10 +82,9 @@ class ChoiceEncoder(ABC):
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = [
-            {"index": index, **self._choice(index, reply), "finish_reason": reply.finish_reason}
-            for index, reply in enumerate(replies)
+            {"index": index, **self._choice(index, reply), **self._ending(reply)} for index, reply in enumerate(replies)
         ]
-        totals = {"usage": self._usage(replies), "timings": timings(replies[0])}
+        totals = {"usage": self._usage(replies), **extras(replies[0])}
         return self._header | {"object": self.WHOLE, "choices": choices} | totals
 
     def start(self) -> bytes:
@@ -98,13 +98,13 @@ class ChoiceEncoder(ABC):
             chunks = self._with_progress(index, chunks, delta.progress)
         if delta.reply:
             self._replies[index] = delta.reply
-            chunks.append(self._chunk(index, self.NOTHING, delta.reply.finish_reason))
+            chunks.append(self._chunk(index, self.NOTHING | self._ending(delta.reply)))
         if len(self._replies) < self._count:
             return b"".join(map(event, chunks))
         replies = [self._replies[index] for index in range(self._count)]
         if self.delivery.include_usage:
             chunks.append(self._header | {"choices": [], "usage": self._usage(replies)})
-        chunks[-1]["timings"] = timings(replies[0])
+        chunks[-1] |= extras(replies[0])
         return b"".join(map(event, chunks)) + _DONE
 
     def ping(self) -> bytes:
@@ -124,8 +124,12 @@ class ChoiceEncoder(ABC):
             self._prompts_read.add(index)
         return [self._chunk(index, self.NOTHING) | {"prompt_progress": prompt_progress(progress)}, *chunks]
 
-    def _chunk(self, index: int, piece: Json, finish_reason: str | None = None) -> Json:
-        return self._header | {"choices": [{"index": index, "logprobs": None, **piece, "finish_reason": finish_reason}]}
+    def _chunk(self, index: int, piece: Json) -> Json:
+        return self._header | {"choices": [{"index": index, "logprobs": None, "finish_reason": None, **piece}]}
+
+    def _ending(self, reply: Reply) -> Json:
+        """The reply's own `constraint` is the first choice's, so several each need theirs."""
+        return {"finish_reason": reply.finish_reason, **(constraint(reply) if self._count > 1 else {})}
 
     def _usage(self, replies: Sequence[Reply]) -> Json:
         """A prompt counts once, however many choices it has."""

@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterable
 from ninfer.chat.reply import CallDelta, Delta, Logprob, Reply
 
 from ....http.content import comment, event
-from ...timings import timings
+from ...extras import extras
 from ..errors import describe
 from .output import CALLS, Call, Events, Json, Message, OutputItem, Reasoning
 from .request import ResponseRequest
 from .store import item_id
+
+# Where the Open Responses specification differs from OpenAI. Only the names do, and not the fields.
+_OPEN_RESPONSES_NAMES = {"reasoning_text.delta": "reasoning.delta", "reasoning_text.done": "reasoning.done"}
 
 
 class ResponseBuilder:
@@ -87,7 +90,7 @@ class ResponseBuilder:
         if status == "completed" and not reply.content and not reply.tool_calls:
             yield from self._say("")  # clients expect an answer, even an empty one
         yield from self._close("incomplete" if isinstance(self._item, Call) else status)
-        self.response |= {"status": status, "usage": _usage(reply), "timings": timings(reply)}
+        self.response |= {"status": status, "usage": _usage(reply), **extras(reply)}
         if status == "completed":
             self.response["completed_at"] = int(time.time())
         else:
@@ -127,8 +130,9 @@ class ResponseBuilder:
 class EventEncoder:
     """Events share their objects with the builder, so each is encoded before the next is made."""
 
-    def __init__(self, builder: ResponseBuilder) -> None:
+    def __init__(self, builder: ResponseBuilder, *, open_responses: bool) -> None:
         self._builder = builder
+        self._names = _OPEN_RESPONSES_NAMES if open_responses else {}
         self._numbers = itertools.count()
 
     def start(self) -> bytes:
@@ -150,9 +154,9 @@ class EventEncoder:
         return self._encoded(self._builder.fail(error))
 
     def _encoded(self, events: Iterable[tuple[str, Json]]) -> bytes:
+        named = ((f"response.{self._names.get(kind, kind)}", fields) for kind, fields in events)
         return b"".join(
-            event({"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}, f"response.{kind}")
-            for kind, fields in events
+            event({"type": name, "sequence_number": next(self._numbers), **fields}, name) for name, fields in named
         )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import orjson
 
 from ...fields import Fields
+from ...hints import is_marked
 from .sealing import unseal
 from .tools import CUSTOM_ARGUMENT, SEARCH_NAME, Callee, Toolbox
 
@@ -18,21 +19,24 @@ class Conversation:
 
     def __init__(self, instructions: str | None, toolbox: Toolbox) -> None:
         self.messages: list[dict[str, Any]] = []
-        self.spellings = {"messages": "input"}
+        self.hints: list[int] = []  # indices into the messages
+        self._items: list[Fields] = []  # that the messages came from
+        self._marked = False  # whether the next message has a cache hint
         self._toolbox = toolbox
         if instructions:
-            self._append({"role": "system", "content": instructions}, "instructions")
+            self._append({"role": "system", "content": instructions}, Fields({}, "instructions"))
 
     def add(self, item: Fields) -> None:
         """Other kinds of item, such as the traces of hosted tools, mean nothing to this model and are skipped."""
         match item.optional("type", str) or "message":
             case "message" if (role := item.one_of("role", _ROLES)) != "assistant":
-                self._append({"role": role, "content": _content(item, "content")}, item.path)
+                self._append({"role": role, "content": self._content(item, "content")}, item)
             case "message":
-                self._say(item, "content", _text(item, "content"))
+                self._say(item, "content", self._text(item, "content"))
             case "reasoning":
                 sealed = item.optional("encrypted_content", str) or ""
-                self._say(item, "reasoning_content", _text(item, "content") or unseal(sealed) or _text(item, "summary"))
+                text = self._text(item, "content") or unseal(sealed) or self._text(item, "summary")
+                self._say(item, "reasoning_content", text)
             case "function_call":
                 self._call(item, Callee.read("function", item).function_name, item.raw("arguments"))
             case "custom_tool_call":
@@ -41,42 +45,54 @@ class Conversation:
             case "tool_search_call":
                 self._call(item, SEARCH_NAME, item.raw("arguments"))
             case "function_call_output" | "custom_tool_call_output":
-                self._result(item, _content(item, "output"))
+                self._result(item, self._content(item, "output"))
             case "tool_search_output":
                 # Tools are shown where they were found, which leaves the head of the prompt as it was.
                 found = [found for tool in item.children("tools") for found in self._toolbox.add(tool, deferred=True)]
                 self._result(item, "\n".join(orjson.dumps(function).decode() for function in found))
 
-    def _append(self, message: dict[str, Any], path: str) -> None:
-        self.spellings[f"messages[{len(self.messages)}]"] = path
+    def spellings(self) -> dict[str, str]:
+        """From paths in the messages to those in the request."""
+        found = {"messages": "input"}
+        for index, (message, item) in enumerate(zip(self.messages, self._items, strict=True)):
+            found[f"messages[{index}]"] = found[f"messages[{index}].tool_calls[0].function"] = item.path
+            if message["role"] == "tool":
+                found[f"messages[{index}].content"] = item.where("output")
+        return found
+
+    def _append(self, message: dict[str, Any], item: Fields) -> None:
+        self._items.append(item)
+        if self._marked:
+            self.hints.append(len(self.messages))
+            self._marked = False
         self.messages.append(message)
 
     def _say(self, item: Fields, key: str, text: str) -> None:
         if text:
-            self._append({"role": "assistant", key: text}, item.path)
+            self._append({"role": "assistant", key: text}, item)
 
     def _call(self, item: Fields, name: str, arguments: object) -> None:
-        self.spellings[f"messages[{len(self.messages)}].tool_calls[0].function"] = item.path
         call = {"id": item.optional("call_id", str), "function": {"name": name, "arguments": arguments}}
-        self._append({"role": "assistant", "tool_calls": [call]}, item.path)
+        self._append({"role": "assistant", "tool_calls": [call]}, item)
 
     def _result(self, item: Fields, content: object) -> None:
-        self.spellings[f"messages[{len(self.messages)}].content"] = item.where("output")
-        self._append({"role": "tool", "tool_call_id": item.optional("call_id", str), "content": content}, item.path)
+        self._append({"role": "tool", "tool_call_id": item.optional("call_id", str), "content": content}, item)
 
-
-def _content(item: Fields, name: str) -> str | list[dict[str, Any]]:
-    value = item.raw(name)
-    if isinstance(value, list):
+    def _content(self, item: Fields, name: str) -> str | list[dict[str, Any]]:
+        value = item.raw(name)
+        if isinstance(value, str):
+            return value
+        if value is None:
+            return ""
+        if not isinstance(value, list):
+            raise item.must_be(name, "a string or a list of parts")
+        if any(map(is_marked, value)):
+            self._marked = True
         return [_part(part) for part in item.children(name)]
-    if not isinstance(value, str | None):
-        raise item.must_be(name, "a string or a list of parts")
-    return value or ""
 
-
-def _text(item: Fields, name: str) -> str:
-    content = _content(item, name)
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+    def _text(self, item: Fields, name: str) -> str:
+        content = self._content(item, name)
+        return content if isinstance(content, str) else "".join([part.get("text", "") for part in content])
 
 
 def _part(part: Fields) -> dict[str, Any]:

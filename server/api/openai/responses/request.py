@@ -1,7 +1,7 @@
 """The body of a Responses request, as a ChatRequest and the settings that the response repeats."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from ninfer.chat.request import ChatOptions, ChatRequest, ToolChoice
@@ -22,7 +22,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {"background": (False,), "conversa
 @dataclass(frozen=True)
 class ResponseRequest:
     chat: ChatRequest
-    spellings: dict[str, str]  # of the chat request's fields
+    spellings: Callable[[], dict[str, str]]  # of the chat request's fields
     toolbox: Toolbox
     items: list[dict[str, Any]]  # the whole conversation, with what came from the store
     settings: dict[str, Any]  # fields of the response object
@@ -37,8 +37,10 @@ async def read_request(body: Fields, store: Store) -> ResponseRequest:
     items = []
     if (previous_id := body.optional("previous_response_id", str)) is not None:
         previous = store.get(previous_id, "previous_response_id")
-        items = [Fields(item, f"previous_response_id[{index}]") for index, item in enumerate(previous.conversation())]
-        options = replace(options, preserve_thinking=_first(options.preserve_thinking, previous.preserve_thinking))
+        items = [
+            Fields(item, "previous_response_id", body, index) for index, item in enumerate(previous.conversation())
+        ]
+        options = options.over(previous.options)
     items += await collect(_input_items(body, store))
     toolbox = Toolbox(body)
     conversation = Conversation(body.optional("instructions", str), toolbox)
@@ -48,8 +50,10 @@ async def read_request(body: Fields, store: Store) -> ResponseRequest:
     choice = read_tool_choice(body, toolbox.names_of)
     constraint = read_constraint(body, body.child("text").child("format"))
     return ResponseRequest(
-        ChatRequest(conversation.messages, toolbox.functions, options, choice, constraint),
-        spellings | toolbox.spellings | conversation.spellings,
+        ChatRequest(
+            conversation.messages, toolbox.functions, options, choice, constraint, cache_hints=conversation.hints
+        ),
+        lambda: spellings | toolbox.spellings | conversation.spellings(),
         toolbox,
         [item.values for item in items],
         _settings(body, options, choice),
@@ -74,7 +78,8 @@ def _input_items(body: Fields, store: Store) -> Iterator[Fields]:
     if not isinstance(body.raw("input"), list | None):
         raise body.must_be("input", "a string or a list of items")
     for item in body.children("input"):
-        if item.raw("type") == "item_reference" or ("id" in item and "type" not in item and "role" not in item):
+        kind = item.raw("type")
+        if kind == "item_reference" or (kind is None and "id" in item and "role" not in item):
             yield Fields(store.output_item(item.required("id", str), item.where("id")), item.path)
         else:
             yield item
@@ -103,7 +108,7 @@ def _settings(body: Fields, options: ChatOptions, choice: ToolChoice) -> dict[st
         "top_logprobs": options.top_logprobs or 0,
         "store": body.optional("store", bool) is not False,
         "metadata": {key: metadata.required(key, str) for key in metadata.values},
-        "prompt_cache_key": body.optional("prompt_cache_key", str),
+        "prompt_cache_key": key if isinstance(key := body.raw("prompt_cache_key"), str) else None,
         "safety_identifier": body.optional("safety_identifier", str),
         "background": False,
         "service_tier": "default",

@@ -7,6 +7,7 @@ from typing import Any
 
 import orjson
 
+from ninfer.chat.request import ChatOptions
 from ninfer.errors import RequestError
 
 from ....http.content import json_response
@@ -34,7 +35,7 @@ class Responses:
             deltas = await accepted(self._context.service, [wanted.chat])
         builder = ResponseBuilder(wanted, partial(self._keep, wanted))
         if wanted.stream:
-            return streamed(deltas, EventEncoder(builder))
+            return streamed(deltas, EventEncoder(builder, open_responses=self._context.open_responses_events))
         async with aclosing(deltas):
             async for _, delta in deltas:
                 deque(builder.feed(delta), maxlen=0)
@@ -68,5 +69,7 @@ class Responses:
         raise HttpError(404, "this server does not compact conversations; ask the model for a summary", "not_found")
 
     def _keep(self, request: ResponseRequest, response: dict[str, Any]) -> bool:
-        record = Record(orjson.dumps(response), orjson.dumps(request.items), request.chat.options.preserve_thinking)
-        return self._store.put(response["id"], record)
+        # Without the salt, a later turn would put the whole conversation where other tenants can hit it.
+        options = request.chat.options
+        inherited = ChatOptions(preserve_thinking=options.preserve_thinking, cache_salt=options.cache_salt)
+        return self._store.put(response["id"], Record(orjson.dumps(response), orjson.dumps(request.items), inherited))

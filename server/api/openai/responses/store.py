@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+from ninfer.chat.request import ChatOptions
 from ninfer.errors import RequestError
 
 Item = dict[str, Any]
@@ -20,7 +21,7 @@ class Record:
 
     response: bytes
     input: bytes
-    preserve_thinking: bool | None
+    options: ChatOptions  # those that the next response inherits
 
     @property
     def size(self) -> int:
