@@ -1,0 +1,1 @@
+"""How well a model predicts text, alone or against a second configuration."""
