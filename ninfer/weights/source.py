@@ -1,5 +1,7 @@
 """Turns the MODEL of a command line into a config and a checkpoint."""
 
+import hashlib
+import json
 import os
 import re
 from collections.abc import Callable
@@ -9,7 +11,8 @@ from typing import Any
 
 from ..errors import ModelError
 from .checkpoint import Checkpoint, StoredCheckpoint
-from .files import map_tensors, read_json
+from .files import map_tensors, read_json, shard_names
+from .fingerprint import describe_files
 from .random_drafter import RandomDrafterCheckpoint, drafter_config
 from .random_model import RandomCheckpoint
 
@@ -22,6 +25,17 @@ class Source:
     config: dict[str, Any]
     folder: Path | None  # None for a random model
     open_checkpoint: Callable[[], Checkpoint]  # may download the weights
+
+    def fingerprint(self) -> bytes:
+        """32 bytes that change with the config or any tensor. Reads at most 512 MiB, but may download the weights."""
+        if self.folder is None:
+            weights = [self.name]  # noise follows from the names of the tensors, and this gives its format
+        else:
+            paths = [self.folder / shard for shard in shard_names(self.folder)]
+            if not all(path.exists() for path in paths):
+                self.open_checkpoint()
+            weights = describe_files(paths)
+        return hashlib.sha256(json.dumps([self.config, weights], sort_keys=True).encode()).digest()
 
 
 def open_source(model: str) -> Source:
