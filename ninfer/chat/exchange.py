@@ -43,6 +43,8 @@ class Exchange:
             priority=options.priority or 0,
             reports_progress=isinstance(request, ChatRequest) and request.reports_progress,
             cache_salt=options.cache_salt or "",
+            boundaries=prompt.boundaries,
+            hints=prompt.hints,
         )
         self.wishes = Wishes(
             constraint=request.constraint,
@@ -106,7 +108,7 @@ class Exchange:
         self._parser.close_reasoning(closing)
         self._run = replace(
             self._run,
-            prompt=self._prompt.ids + self._parser.output_ids,
+            prompt=[*self._prompt.ids, *self._parser.output_ids],
             max_tokens=self._limit - used,
             priority=self._run.priority - 1,  # it has had its turn in the queue
         )

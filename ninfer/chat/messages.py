@@ -5,17 +5,23 @@ can get into a history is to end that conversation for good.
 """
 
 import json
+import marshal
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ..errors import RequestError
 from .calls.loose_json import mended
+from .memo import Memo
 from .request import Message, Tool
+from .schema import ArgumentTypes, argument_types
 from .tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 MAX_DEPTH = 100
+_KEPT_BYTES_PER_BYTE = 8  # of a marshalled value: itself, and a copy in Python's objects
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -39,29 +45,61 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-class Cleaner:
-    """For one request. Methods take a value and its `field`: the path, such as `tools[2].type`, that errors name."""
+class Toolset(NamedTuple):
+    listed: list[Tool] | None  # at the prompt's head
+    definitions: Mapping[str, Tool]  # by name
+    argument_types: Mapping[str, ArgumentTypes]
 
-    def __init__(self, tokenizer: Tokenizer, tools: object) -> None:
+
+class Cleaner:
+    """For one request. Methods take a value and its `field`: the path, such as `tools[2].type`, that errors name.
+
+    Results are shared with later requests through `memo`, so nobody may change them.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, tools: object, memo: Memo[Any], salt: str) -> None:
         self._tokenizer = tokenizer
-        declared = _objects(tools, "tools")
-        cleaned = [(tool, self._tool(tool, field)) for tool, field in declared]
-        # With no tool at the prompt's head, the template would not say how to call one.
-        listed = [clean for tool, clean in cleaned if not tool.get("defer_loading")]
-        self.listed_tools: list[Tool] | None = listed or [clean for _, clean in cleaned] or None
-        self._definitions = {tool["function"]["name"]: clean for tool, clean in cleaned}
+        self._memo, self._salt = memo, salt
+        self._read_tools = False  # the result in the making depends on them
+        self.tools = self._remembered(self._toolset, tools, "tools")
 
     def messages(self, value: object, field: str = "messages") -> list[Message]:
         if not isinstance(value, list | tuple) or not value:
             raise _must_be(field, "a list of at least one message")
         items = _objects(value, field)
-        messages = [self._message(*item) for item in items]
+        # Equal messages must still be distinct objects, since that is how they are followed into the prompt.
+        messages: list[Message] = [{**self._remembered(self._message, *item)} for item in items]
         turns = [index for index, message in enumerate(messages) if message["role"] != "system"]
         # Some clients pass on a tool's image in a user message, right after the tool's result.
         roles = [messages[index]["role"] for index in turns[-2:]]
         if roles[-1:] == ["user"] and roles != ["tool", "user"]:
             _refuse_media(*items[turns[-1]])
         return messages
+
+    def _remembered(self, clean: Callable[[Any, str], T], value: object, field: str) -> T:
+        try:
+            # Unlike ==, this tells 1 from true and minds the order of keys. Version 2 ignores which objects are shared.
+            key = clean.__name__, marshal.dumps(cast(Any, value), 2)
+        except ValueError:  # it is not made of the built-in types
+            return clean(value, field)
+        result: T | None = self._memo.get(self._salt, key)
+        if result is None:
+            self._read_tools = False
+            result = clean(value, field)
+            if not self._read_tools:
+                self._memo.put(self._salt, key, result, _KEPT_BYTES_PER_BYTE * len(key[1]))
+        return result
+
+    def _toolset(self, tools: object, field: str) -> Toolset:
+        cleaned = [(tool, self._tool(tool, where)) for tool, where in _objects(tools, field)]
+        # With no tool at the prompt's head, the template would not say how to call one.
+        listed = [clean for tool, clean in cleaned if not tool.get("defer_loading")]
+        functions = [tool["function"] for tool, _ in reversed(cleaned)]
+        return Toolset(
+            listed or [clean for _, clean in cleaned] or None,
+            {tool["function"]["name"]: clean for tool, clean in cleaned},
+            {function["name"]: argument_types(function.get("parameters")) for function in functions},
+        )
 
     def _message(self, message: Message, field: str) -> Message:
         role = message.get("role")
@@ -101,7 +139,8 @@ class Cleaner:
             raise _must_be(field, "an object")
         kind = str(part.get("type"))
         if kind == "tool_reference" and (name := self._text(part.get("tool_name"), f"{field}.tool_name")):
-            return f"{json.dumps(self._definitions.get(part['tool_name'], name), ensure_ascii=False)}\n"
+            self._read_tools = True
+            return f"{json.dumps(self.tools.definitions.get(part['tool_name'], name), ensure_ascii=False)}\n"
         key = "refusal" if kind == "refusal" else "text"
         if kind in ("text", "refusal") or isinstance(part.get(key), str):
             return "" if part.get(key) is None else self._text(part[key], f"{field}.{key}", markup=markup)
@@ -191,7 +230,7 @@ def _objects(value: object, field: str) -> Sequence[tuple[Mapping[str, Any], str
         raise _must_be(field, "a list")
     items = [(item, f"{field}[{index}]") for index, item in enumerate(value or ())]
     for item, where in items:
-        if not isinstance(item, Mapping):
+        if not isinstance(item, (dict, Mapping)):  # the first test is much the quicker
             raise _must_be(where, "an object")
     return items
 

@@ -9,9 +9,10 @@ from ..engine.request import Odds, Update
 from ..errors import NInferError
 from .calls.forms import CALL, END_CALL
 from .calls.splitter import CallSplitter, Piece
-from .prompt import END_THINK, THINK, Prompt
+from .prompt import Prompt
 from .reply import Delta, Logprob, Reply
 from .stops import StopFilter
+from .template import END_THINK, THINK
 from .thoughts import Thoughts
 from .tokenizer import Tokenizer
 from .transcript import Transcript
@@ -101,7 +102,7 @@ class ReplyParser:
             reasoning=self._transcript.reasoning,
             finish_reason="length" if ran_out else "tool_calls" if calls else "stop",
             stop_string=self._stops.matched,
-            prompt_ids=self._prompt.ids,
+            prompt_ids=list(self._prompt.ids),
             output_ids=self.output_ids,
             reasoning_tokens=self._reasoning_tokens,
             prompt_seconds=prompt_seconds,

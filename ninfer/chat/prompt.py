@@ -1,34 +1,50 @@
 """A request's messages, as the tokens that the model reads."""
 
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from ..errors import ContextOverflow, ModelError, RequestError
+from .branches import branch_points
 from .calls.forms import CALL, END_CALL, FUNCTION
 from .checkpoint import TextFiles, read_text_files
 from .history import arranged
+from .memo import Memo
 from .messages import Cleaner, well_formed
 from .request import ChatRequest, Message, TextRequest
-from .schema import ArgumentTypes, argument_types
-from .template import Template
+from .schema import ArgumentTypes
+from .template import END_THINK, THINK, Template
+from .token_cache import TokenCache
 
-THINK, END_THINK = "<think>", "</think>"
 CLOSE_REASONING = f"\n{END_THINK}\n\n"
 
 # Tokenizing takes some hundred bytes a character, so no more than this is tokenized unless it may fit the context.
 LONGEST_TEXT = 1 << 22
 _MOST_CHARACTERS_PER_TOKEN = 8  # of ordinary text, on average
 _SLICE = 1 << 16
+_CLEANED_BYTES = 64 << 20
+
+Reasoning = Literal["open", "closed"] | None
 
 
 @dataclass(frozen=True)
 class Prompt:
-    ids: list[int]
+    ids: Sequence[int]  # an array, which goes from process to process and into the engine as plain bytes
     # How the template left the reasoning. Qwen3.5 opens or closes it; Qwen3 may leave it to the model.
-    reasoning: Literal["open", "closed"] | None
+    reasoning: Reasoning
     tools: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # empty if no call is to be looked for
+    boundaries: Sequence[int] = ()  # where messages end; the last is where the generation prompt begins
+    hints: Sequence[int] = ()  # those of them at which later requests are likely to branch
+
+
+class _Text(NamedTuple):
+    text: str
+    reasoning: Reasoning
+    tools: Mapping[str, ArgumentTypes]
+    starts: list[int]  # of the messages and the generation prompt
+    branches: set[int]  # indices into `starts`
 
 
 class Prompter:
@@ -41,6 +57,8 @@ class Prompter:
             raise ModelError("the model has no chat template: give one with --chat-template")
         self._template = Template(source, files.special_tokens)
         self._tokenizer = files.tokenizer
+        self._tokens = TokenCache(files.tokenizer)
+        self._cleaned: Memo[Any] = Memo(_CLEANED_BYTES)
         self.call_format: Literal["xml", "json"] | None = None
         if CALL in source and None not in map(files.tokenizer.id_of, (CALL, END_CALL)):
             self.call_format = "xml" if FUNCTION in source else "json"
@@ -50,22 +68,26 @@ class Prompter:
         return cls(read_text_files(folder), template)
 
     def __call__(self, request: ChatRequest | TextRequest, max_context: int) -> Prompt:
+        salt = request.options.cache_salt or ""
         if isinstance(request, TextRequest):
-            return Prompt(self._within(max_context, request.prompt, "prompt"), "closed")
-        text, reasoning = self._render(request)
+            if isinstance(request.prompt, str):
+                return Prompt(self._encode(request.prompt, (), salt, max_context, "prompt")[0], "closed")
+            ids = array("i", self._checked(request.prompt, "prompt"))
+            _check_length(len(ids), max_context, "prompt")
+            return Prompt(ids, "closed")
+        text = self._render(request)
         self._check_choice(request)
-        ids = self._within(max_context, text, "messages")
-        functions = [tool["function"] for tool in request.tools or ()]
-        callable_ = functions if self.call_format and request.tool_choice.mode != "none" else []
-        tools = {function["name"]: argument_types(function.get("parameters")) for function in reversed(callable_)}
-        return Prompt(ids, reasoning, tools)
+        ids, positions = self._encode(text.text, text.starts, salt, max_context, "messages")
+        tools = text.tools if self.call_format and request.tool_choice.mode != "none" else {}
+        hints = {positions[index] for index in text.branches}
+        return Prompt(ids, text.reasoning, tools, sorted({*positions[1:], *hints} - {0}), sorted(hints - {0}))
 
     def count(self, request: ChatRequest) -> int:
         """Exact up to LONGEST_TEXT characters. After that, it may be a token off for each such length."""
-        return sum(self._counts(self._render(request)[0], LONGEST_TEXT))
+        return sum(self._counts(self._render(request).text, LONGEST_TEXT))
 
     def tokenize(self, source: str | ChatRequest) -> list[int]:
-        text = well_formed(source) if isinstance(source, str) else self._render(source)[0]
+        text = well_formed(source) if isinstance(source, str) else self._render(source).text
         if len(text) > LONGEST_TEXT:
             culprit = "prompt" if isinstance(source, str) else "messages"
             raise RequestError(f"{culprit} must have at most {LONGEST_TEXT} characters to be tokenized", culprit)
@@ -74,24 +96,14 @@ class Prompter:
     def detokenize(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._tokenizer.spelling_of, self._checked(ids, "tokens"))).decode(errors="replace")
 
-    def _render(self, request: ChatRequest) -> tuple[str, Literal["open", "closed"] | None]:
-        cleaner = Cleaner(self._tokenizer, request.tools)
-        messages = arranged(cleaner.messages(request.messages))
+    def _render(self, request: ChatRequest) -> _Text:
+        cleaner = Cleaner(self._tokenizer, request.tools, self._cleaned, request.options.cache_salt or "")
+        given = cleaner.messages(request.messages)
+        messages = arranged(given)
         begun: Message = messages.pop() if request.continues and messages[-1]["role"] == "assistant" else {}
-        text = self._template.render(messages, cleaner.listed_tools, request.options)
-        ending = text.rstrip()
-        thinking = ending.endswith(THINK)
-        if thinking:
-            text += begun.get("reasoning_content", "")
-        if not begun.get("content"):
-            return text, "open" if thinking else "closed" if ending.endswith(END_THINK) else None
-        if request.constraint:
-            culprit = request.constraint.field
-            raise RequestError(f"{culprit} cannot bind an answer that the last message has begun", culprit)
-        if begun["content"].startswith(THINK) and thinking:  # the caller wrote the reasoning into the text
-            text = ending.removesuffix(THINK) + begun["content"]
-            return text, "closed" if END_THINK in begun["content"] else "open"
-        return text + (CLOSE_REASONING if thinking else "") + begun["content"], "closed"
+        text, starts, drops_reasoning = self._template.render(messages, cleaner.tools.listed, request.options)
+        branches = branch_points(request, given, messages, drops_reasoning=drops_reasoning)
+        return _Text(*_continued(text, begun, request), cleaner.tools.argument_types, starts, branches)
 
     def _check_choice(self, request: ChatRequest) -> None:
         choice, declared = request.tool_choice, {tool["function"]["name"] for tool in request.tools or ()}
@@ -104,17 +116,14 @@ class Prompter:
         if choice.mode == "required" and not self.call_format:
             raise RequestError("tool_choice requires a call, but this model's template has none", "tool_choice")
 
-    def _within(self, max_context: int, source: str | Sequence[int], culprit: str) -> list[int]:
-        if isinstance(source, str):
-            source = well_formed(source)
-            if len(source) > _MOST_CHARACTERS_PER_TOKEN * max_context:
-                self._refuse_if_hopeless(source, max_context, culprit)
-        ids = self._tokenizer.encode(source) if isinstance(source, str) else self._checked(source, culprit)
-        if not ids:
-            raise RequestError(f"{culprit} must not make an empty prompt", culprit, "invalid_prompt")
-        if len(ids) >= max_context:
-            raise ContextOverflow(len(ids), max_context, culprit)
-        return ids
+    def _encode(
+        self, text: str, places: Sequence[int], salt: str, max_context: int, culprit: str
+    ) -> tuple["array[int]", list[int]]:
+        if len(text) > _MOST_CHARACTERS_PER_TOKEN * max_context:
+            self._refuse_if_hopeless(well_formed(text), max_context, culprit)
+        ids, positions = self._tokens.encode(text, places, salt)
+        _check_length(len(ids), max_context, culprit)
+        return ids, positions
 
     def _refuse_if_hopeless(self, text: str, max_context: int, culprit: str) -> None:
         tokens = 0
@@ -131,3 +140,26 @@ class Prompter:
         if not isinstance(ids, list | tuple) or not all(type(token) is int and 0 <= token < size for token in ids):
             raise RequestError(f"{culprit} must consist of token ids from 0 to {size - 1}", culprit)
         return list(ids)
+
+
+def _continued(text: str, begun: Message, request: ChatRequest) -> tuple[str, Reasoning]:
+    """The rendered text, followed by as much of the reply as the caller has `begun`."""
+    ending = text.rstrip()
+    thinking = ending.endswith(THINK)
+    if thinking:
+        text += begun.get("reasoning_content", "")
+    if not begun.get("content"):
+        return text, "open" if thinking else "closed" if ending.endswith(END_THINK) else None
+    if request.constraint:
+        culprit = request.constraint.field
+        raise RequestError(f"{culprit} cannot bind an answer that the last message has begun", culprit)
+    if begun["content"].startswith(THINK) and thinking:  # the caller wrote the reasoning into the text
+        return ending.removesuffix(THINK) + begun["content"], "closed" if END_THINK in begun["content"] else "open"
+    return text + (CLOSE_REASONING if thinking else "") + begun["content"], "closed"
+
+
+def _check_length(tokens: int, max_context: int, culprit: str) -> None:
+    if not tokens:
+        raise RequestError(f"{culprit} must not make an empty prompt", culprit, "invalid_prompt")
+    if tokens >= max_context:
+        raise ContextOverflow(tokens, max_context, culprit)

@@ -8,9 +8,12 @@ marker. So an escaped `<|im_end|>` gets exactly the ids that any such run of ord
 import re
 from collections.abc import Iterable
 from functools import cache
+from itertools import accumulate
 
 import tokenizers
 from tokenizers import AddedToken, normalizers
+
+from .seams import seam_pattern
 
 # Two noncharacters. The first is escaped like an opener, so even text that contains the marker survives unchanged.
 _MARKER = "\ufdd0\ufdd1"
@@ -45,7 +48,9 @@ class Tokenizer:
 
         backend.no_truncation()
         backend.no_padding()
+        backend.post_processor = None  # it adds no tokens here, and would only trim the offsets
         backend.add_tokens([_matched_before_normalising(token) for token in controls if token.normalized])
+        self.seam = seam_pattern(backend)
         unescape = normalizers.Replace(_MARKER, "")
         backend.normalizer = normalizers.Sequence([unescape, backend.normalizer]) if backend.normalizer else unescape
 
@@ -54,9 +59,16 @@ class Tokenizer:
         return (self._opener_outside_markup if keep_markup else self._opener).sub(rf"\g<0>{_MARKER}", text)
 
     def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, the batch call releases the interpreter lock and tracks no offsets.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return self.encode_each([text])[0]
+
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        # Unlike the backend's `encode`, the batch call releases the interpreter lock and tracks no offsets.
+        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_with_ends(self, text: str) -> tuple[list[int], list[int]]:
+        """The ids, and where in the text each token ends."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        return encoding.ids, list(accumulate((end for _, end in encoding.offsets), max))
 
     def id_of(self, spelling: str) -> int | None:
         token: int | None = self._backend.token_to_id(spelling)

@@ -4,6 +4,7 @@ import json
 import queue
 import re
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -51,7 +52,7 @@ def write_checkpoint(folder, *, config=None, generation=None, template=stand_in.
 
 class Submission:
     def __init__(self, request, listener):
-        self.request, self.listener = request, listener
+        self.request, self.listener = replace(request, prompt=list(request.prompt)), listener
         self._cancellations = queue.SimpleQueue()
 
     def send(self, text, finish=None, error=None):

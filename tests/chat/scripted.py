@@ -120,8 +120,8 @@ class PlayingCore(ScriptedCore):
     def submit(self, request, listener):
         if self.refusal:
             raise self.refusal
-        self.requests.append(request)
         submission = Submission(request, listener)
+        self.requests.append(submission.request)
         self._submissions.put(submission)
         if (text := self._text_for(request)) is not None:
             self._play(tokens(text), request, listener)

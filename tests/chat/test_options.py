@@ -30,6 +30,7 @@ INVALID = {
     "min_tokens": [-1, "1"],
     "ignore_eos": [1],
     "priority": [0.5, 2**31],
+    "cache_salt": [1, b"a", "a" * 1025, "\ud800"],
 }
 
 

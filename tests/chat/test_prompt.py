@@ -58,7 +58,9 @@ def test_published_templates_render_as_in_transformers(test_data, files, model):
     for tools, (think, effort), preserve in itertools.product([None, [TOOL]], modes, [None, True, False]):
         switches = {"enable_thinking": think, "reasoning_effort": effort, "preserve_thinking": preserve}
         ours = prompter(ChatRequest(conversation(json.dumps(ARGUMENTS)), tools, ChatOptions(**switches)), 10_000)
-        assert ours.ids == tokens(rendered_by_transformers(template, conversation(ARGUMENTS), tools, **switches))
+        assert ours.ids.tolist() == tokens(
+            rendered_by_transformers(template, conversation(ARGUMENTS), tools, **switches)
+        )
 
 
 def test_the_template_language_is_that_of_transformers(files):
@@ -71,7 +73,7 @@ def test_the_template_language_is_that_of_transformers(files):
     """
     messages = conversation(ARGUMENTS)
     expected = rendered_by_transformers(template, messages, [TOOL], eos_token="<|im_end|>")
-    assert prompt(files, messages, [TOOL], template).ids == tokens(expected)
+    assert prompt(files, messages, [TOOL], template).ids.tolist() == tokens(expected)
 
 
 @pytest.mark.parametrize(
@@ -84,14 +86,14 @@ def test_the_template_language_is_that_of_transformers(files):
 )
 def test_the_stand_in_template_opens_or_closes_the_reasoning(files, options, ending, reasoning):
     result = prompt(files, [{"role": "developer", "content": "Hi"}], **options)
-    assert result.ids == tokens(f"<|im_start|>system\nHi<|im_end|>\n<|im_start|>assistant\n{ending}")
+    assert result.ids.tolist() == tokens(f"<|im_start|>system\nHi<|im_end|>\n<|im_start|>assistant\n{ending}")
     assert result.reasoning == reasoning
 
 
 @pytest.mark.parametrize(("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh")])
 def test_an_effort_becomes_the_nearest_that_the_template_knows(files, asked, given):
     template = "{{ reasoning_effort if reasoning_effort in ('low', 'medium', 'xhigh') }}"
-    assert prompt(files, [user("")], None, template, reasoning_effort=asked).ids == tokens(given)
+    assert prompt(files, [user("")], None, template, reasoning_effort=asked).ids.tolist() == tokens(given)
 
 
 def test_no_outside_text_becomes_a_control_token(files):
