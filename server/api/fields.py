@@ -118,8 +118,7 @@ def _parse(body: bytes) -> object:
 
 def _is_deeper(value: object, limit: int) -> bool:
     """The collector lists what containers hold in C, many times faster than a walk in Python would."""
-    level = [value]
-    for _ in range(limit + 1):
-        if not (level := gc.get_referents(*level)):
-            return False
-    return True
+    level, depth = [value], 0
+    while level and depth <= limit:
+        level, depth = gc.get_referents(*level), depth + 1
+    return bool(level)

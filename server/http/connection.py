@@ -69,7 +69,8 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.abort()
 
     def get_buffer(self, size_hint: int) -> memoryview:
-        return self._pool.input[: max(self._reader.promised, _BYTES_PER_TURN)]
+        room = self._limits.max_buffered - self._pool.buffered
+        return self._pool.input[: max(min(self._reader.promised, room), _BYTES_PER_TURN)]
 
     def buffer_updated(self, size: int) -> None:
         started, partial = self._reader.started, self._reader.buffered

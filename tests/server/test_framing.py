@@ -57,6 +57,13 @@ def test_a_fault_follows_the_good_requests_and_ends_the_input(data, status):
     assert (good.path, refusal.error.status) == ("/", status)
 
 
+def test_only_the_rest_of_a_sized_body_is_promised():
+    reader = RequestReader(Limits(), lambda _: None)
+    pieces = [b"POST / HTTP/1.1\r\nContent-Length: 9\r\n", b"\r\nab", b"cde"]
+    pieces += [b"fghiPOST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n9\r\nab"]
+    assert [(len(reader.feed(piece)), reader.promised) for piece in pieces] == [(0, 0), (0, 7), (0, 4), (1, 0)]
+
+
 def test_a_large_body_and_a_long_connection_are_not_taken_for_a_large_head():
     data = b"POST / HTTP/1.1\r\nContent-Length: 200000\r\n\r\n" + bytes(200_000) + b"GET / HTTP/1.1\r\n\r\n" * 5000
     assert [len(request.body) for request in read(data, max_body=200_000)] == [200_000] + [0] * 5000
