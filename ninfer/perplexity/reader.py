@@ -14,6 +14,8 @@ from ..engine.workspace import Workspace
 from ..errors import ModelError
 from .windows import Window
 
+NOT_FINITE = "the model computes infinities or NaN; its weights may be damaged"
+
 
 class Hidden(NamedTuple):
     """Rows of a Normed, on the host."""
@@ -41,8 +43,8 @@ class Reader:
             if (skipped := max(0, window.first_scored - 1 - first)) < rows:
                 normed = workspace.activations.residual.normed[skipped:rows]
                 hidden = Hidden(normed.values.download(), normed.squares.download())
-                if not np.isfinite(hidden.squares).all():  # the scores would hide it, as they clamp logits
-                    raise ModelError("the model computes infinities or NaN; its weights may be damaged")
+                if not all(np.isfinite(part).all() for part in hidden):  # or the clamped logits would look uniform
+                    raise ModelError(NOT_FINITE)
                 yield hidden, tokens[first + skipped + 1 : first + rows + 1]
 
     def _admit(self, tokens: NDArray[np.int32]) -> None:

@@ -10,13 +10,15 @@ from ..backend.device import Device
 from ..backend.memory import Arena, Tensor
 from ..backend.operands import TOKEN_SCORE, Matrix, Normed
 from ..backend.program import Program
+from ..errors import ModelError
 from ..models.decoder import Decoder
 from ..models.layers import row_stride
-from .reader import Hidden
+from .reader import NOT_FINITE, Hidden
 from .reference import KeptReference
 
 # Logits stay small, and a GPU streams the head for so few rows, which keeps them in FP32 throughout.
 SLAB_ROWS = 256
+_LEAST_LOGPROB = -1e29  # only a logit that the op had to clamp gives less
 
 
 def scorer_bytes(outputs: int, reference: KeptReference | None) -> int:
@@ -70,7 +72,10 @@ class Scorer:
             self._reference.replay(self._reference_head.hidden[:rows])
         program = self._record(rows).finish(self._scratch)
         program.run()
-        return self._scores[:rows].download()
+        scores = self._scores[:rows].download()
+        if min(scores["logprob"].min(), scores["reference_logprob"].min()) < _LEAST_LOGPROB:
+            raise ModelError(NOT_FINITE)
+        return scores
 
     def _record(self, rows: int) -> Program:
         program = Program(self._device)
