@@ -8,6 +8,7 @@
 #include <span>
 
 #include "kernels.h"
+#include "kv_block.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 namespace {
@@ -35,6 +36,11 @@ struct Tile {
 // The positions of the keys that a query sees.
 struct Reach {
   int first, last;
+};
+
+// One KV head's part of a page.
+struct Page {
+  KvBlock keys, values;
 };
 
 // The turn of each rotary pair at one position.
@@ -75,10 +81,11 @@ struct Softmax {
   explicit Softmax(int head_size) : size(head_size) { std::fill_n(largest, kVectors, splat(kNoScore)); }
 
   // Takes in `count` tokens of one page, from position `first` on.
-  void add_page(const NinferBf16* keys, const NinferBf16* values, int first, int count) {
+  void add_page(const Page& page, int first, int count) {
     alignas(Floats) float widened[kPageTokens * kLargestHead];
     Floats scores[kPageTokens][kVectors] = {};
-    convert(keys, round_up(count, 8) * size, widened);
+    page.keys.read(first % kPageTokens, count, widened);
+    std::fill(widened + count * size, widened + round_up(count, 8) * size, 0.f);
     add_products(widened, size, 1, queries, size, scores, count);
     for (int v = 0; v < kVectors; v++) {
       Floats highest = largest[v];
@@ -93,7 +100,7 @@ struct Softmax {
       for (int i = 0; i < size; i++) weighted[i][v] *= fade;
       for (int t = 0; t < count; t++) total[v] += scores[t][v] = exp(scores[t][v] - highest);
     }
-    convert(values, count * size, widened);
+    page.values.read(first % kPageTokens, count, widened);
     add_products(widened, 1, size, scores, count, weighted, size);
   }
 
@@ -120,17 +127,19 @@ class Attention {
     if (slot < 0 || is_overwritten(row)) return;
     for (int j = 0; j < op_.rotary_pairs; j++) {
       const float angle = float(position) * op_.frequencies[j];
-      rotations_[row].cosines[j] = std::cos(angle);
-      rotations_[row].sines[j] = std::sin(angle);
+      rotations_[row].cosines[j] = op_.rotary_scale * std::cos(angle);
+      rotations_[row].sines[j] = op_.rotary_scale * std::sin(angle);
     }
     const NinferBf16* keys = query_of(row, op_.query_heads);
     const NinferBf16* values = keys + op_.kv_heads * size_;
     for (int head = 0; head < op_.kv_heads; head++) {
-      float key[kLargestHead];
+      float key[kLargestHead], value[kLargestHead];
       prepare(keys + head * size_, op_.key_norm, row, key);
-      NinferBf16* entry = key_of(slot, position, head);
-      convert(key, size_, entry);
-      std::copy_n(values + head * size_, size_, entry + kPageTokens * size_);
+      convert(values + head * size_, size_, value);
+      if (spreads_values(op_)) spread(value, size_);
+      const Page page = page_of(slot, position, head);
+      page.keys.write(position % kPageTokens, key);
+      page.values.write(position % kPageTokens, value);
     }
   }
 
@@ -170,8 +179,8 @@ class Attention {
     const int skipped = begin / kPageTokens, pages = ceil_div(end, kPageTokens) - skipped;
     for (int index = pages * tile.split / splits_; index < pages * (tile.split + 1) / splits_; index++) {
       const int page_start = (skipped + index) * kPageTokens, first = std::max(page_start, begin);
-      const NinferBf16* keys = key_of(tile.sequence->slot, first, tile.kv_head);
-      softmax.add_page(keys, keys + kPageTokens * size_, first, std::min(page_start + kPageTokens, end) - first);
+      softmax.add_page(page_of(tile.sequence->slot, first, tile.kv_head), first,
+                       std::min(page_start + kPageTokens, end) - first);
     }
 
     for (int q = 0; q < tile.queries; q++) {
@@ -208,13 +217,14 @@ class Attention {
     return op_.projected + row * op_.projected_stride + head * size_ * (op_.gated ? 2 : 1);
   }
 
-  NinferBf16* key_of(int64_t slot, int position, int kv_head) const {
+  Page page_of(int64_t slot, int position, int kv_head) const {
     const int index = position / kPageTokens;
     const int64_t page_offset =
         op_.ring_pages ? slot * op_.slot_bytes + index % op_.ring_pages * op_.page_bytes
                        : op_.batch.page_tables[slot * op_.batch.page_table_stride + index] * op_.page_bytes;
-    return advance_bytes(static_cast<NinferBf16*>(op_.pages), page_offset) +
-           (kv_head * 2 * kPageTokens + position % kPageTokens) * size_;
+    const int key_bytes = kv_bytes(op_.key_format, size_), value_bytes = kv_bytes(op_.value_format, size_);
+    void* keys = advance_bytes(op_.pages, page_offset + kv_head * (key_bytes + value_bytes));
+    return {{keys, op_.key_format, size_}, {advance_bytes(keys, key_bytes), op_.value_format, size_}};
   }
 
   // Whether a later row of the same sequence has this row's place in a ring.
@@ -233,7 +243,7 @@ class Attention {
     return {parts_ + (row * op_.query_heads + head) * splits_, size_t(splits_)};
   }
 
-  // Normalises and rotates a query or a key.
+  // Normalises, rotates and spreads a query or a key.
   void prepare(const NinferBf16* source, const float* norm_weight, int row, float* head) const {
     convert(source, size_, head);
     if (norm_weight) rms_normalise(head, norm_weight, size_, op_.eps);
@@ -243,9 +253,11 @@ class Attention {
       head[j] = low * rotation.cosines[j] - high * rotation.sines[j];
       head[j + op_.rotary_pairs] = high * rotation.cosines[j] + low * rotation.sines[j];
     }
+    if (spreads_keys(op_)) spread(head, size_);
   }
 
-  void write(int64_t row, int head, const Part& whole) const {
+  void write(int64_t row, int head, Part& whole) const {
+    if (spreads_values(op_)) unspread(whole.weighted_values, size_);
     const NinferBf16* gate = query_of(row, head) + size_;
     for (int i = 0; i < size_; i += kLanes) {
       const Floats mean = load(whole.weighted_values + i) / whole.total_weight;

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "kernels.h"
+#include "minifloats.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 namespace {
@@ -92,25 +93,50 @@ NinferDeltaUpdate run_row(const NinferDeltaRule& op, const NinferSequence& seque
   return update;
 }
 
+void read_state(const void* stored, int format, Head* state) {
+  if (format == NINFER_STATE_FP32) return void(std::memcpy(state, stored, kSize * sizeof(Head)));
+  const uint16_t* codes = static_cast<const uint16_t*>(stored);
+  for (int v = 0; v < kSize; v++) {
+    for (int k = 0; k < kSize; k += kLanes, codes += kLanes) {
+      store(state[v] + k, format == NINFER_STATE_FP16 ? decode_fp16(load_widened(codes)) : load(codes));
+    }
+  }
+}
+
+void write_state(const Head* state, int format, void* stored) {
+  if (format == NINFER_STATE_FP32) return void(std::memcpy(stored, state, kSize * sizeof(Head)));
+  uint16_t* codes = static_cast<uint16_t*>(stored);
+  for (int v = 0; v < kSize; v++) {
+    for (int k = 0; k < kSize; k += kLanes, codes += kLanes) {
+      const Floats values = load(state[v] + k);
+      store_narrowed(codes, format == NINFER_STATE_FP16 ? Fp16::encode(values) : encode_bf16(values));
+    }
+  }
+}
+
 void run_head(const NinferDeltaRule& op, const NinferSequence& sequence, int head) {
   const auto recorded = [&](int index) -> NinferDeltaUpdate& {
     return advance_bytes(op.updates, sequence.slot * op.slot_bytes)[index * op.value_heads + head];
   };
-  Head* state = reinterpret_cast<Head*>(advance_bytes(op.state, sequence.slot * op.slot_bytes)) + head * kSize;
+  const int64_t state_bytes = kSize * sizeof(Head) / (op.state_format == NINFER_STATE_FP32 ? 1 : 2);
+  void* stored = advance_bytes(op.state, sequence.slot * op.slot_bytes + head * state_bytes);
+  alignas(Floats) Head state[kSize];
+  const int unsettled = sequence.start && op.batch.width ? sequence.unsettled : 0;
   if (sequence.start == 0) {
-    std::memset(state, 0, kSize * sizeof(Head));
-  } else if (op.batch.width) {
-    for (int index = 0; index < sequence.unsettled; index++) apply(recorded(index), state);
+    std::memset(state, 0, sizeof state);
+  } else {
+    read_state(stored, op.state_format, state);
   }
+  for (int index = 0; index < unsettled; index++) apply(recorded(index), state);
 
   const bool has_drafts = op.batch.width > 1, rows_count = !has_drafts && !sequence.held;
-  alignas(Floats) Head tentative[kSize];
-  if (!rows_count) state = static_cast<Head*>(std::memcpy(tentative, state, sizeof tentative));
+  if (!rows_count && (unsettled || sequence.start == 0)) write_state(state, op.state_format, stored);
   for (int index = 0; index < sequence.rows; index++) {
     const NinferDeltaUpdate update = run_row(op, sequence, index, head, state);
     apply(update, state);
     if (has_drafts) recorded(index) = update;
   }
+  if (rows_count) write_state(state, op.state_format, stored);
 }
 
 }  // namespace

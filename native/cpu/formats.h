@@ -3,30 +3,9 @@
 #pragma once
 
 #include "layout.h"
-#include "simd.h"
+#include "minifloats.h"
 
 namespace ninfer::cpu::NINFER_ISA {
-
-// From the top byte of each lane. Its fields, moved into a float's, give the value / 2^120, subnormals included.
-inline Floats decode_e4m3(Words top_bytes) { return Floats(Words(Ints(top_bytes) >> 4) & 0x87F00000) * 0x1p120f; }
-
-// From the low nibble of each lane.
-inline Floats decode_e2m1(Words codes) {
-  static constexpr float kValues[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};
-  // A shuffle ignores the index bits that it has no use for.
-  if constexpr (kLanes == 16) {
-    return __builtin_shuffle(load(kValues), codes);
-  } else if constexpr (kLanes == 8) {
-    // The low three bits pick the magnitude. They also come along with the sign bit, so the table cancels them.
-    static constexpr uint32_t kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7};
-    const Words table = load_as<Words>(kValues) ^ load_as<Words>(kIndices) << 28;
-    return Floats(__builtin_shuffle(table, codes) ^ codes << 28);
-  } else {
-    Floats values;
-    for (int lane = 0; lane < kLanes; lane++) values[lane] = kValues[codes[lane] & 15];
-    return values;
-  }
-}
 
 inline Floats decode(const Bf16Block& block, int row, int column) {
   const Words words = load_as<Words>(&block.words[column / 2][row]);

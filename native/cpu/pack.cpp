@@ -24,34 +24,13 @@ void pack_row(const NinferPack& op, int64_t slab_row) {
   }
 }
 
-// A small floating-point format without infinities.
-template <int kExponentBits, int kMantissaBits, int kLargestValue>
-struct Minifloat {
-  static constexpr float kLargest = kLargestValue;
-
-  // To nearest even, saturating.
-  static Words encode(Floats values) {
-    constexpr int kDropped = 23 - kMantissaBits;
-    constexpr uint32_t kSmallestNormal = (129 - (1 << (kExponentBits - 1))) << 23;
-    const Floats unbounded = Floats(Words(values) & 0x7FFFFFFF);
-    const Floats magnitudes = unbounded < kLargest ? unbounded : splat(kLargest);
-    // Adding a number whose last place is the format's step at this magnitude leaves the rounded count of steps.
-    const Words binades = Words(max(magnitudes, splat(std::bit_cast<float>(kSmallestNormal)))) & 0x7F800000;
-    const Words rounders = binades + (kDropped << 23);
-    const Words steps = Words(magnitudes + Floats(rounders)) - rounders;
-    return (steps + ((binades - kSmallestNormal) >> kDropped)) | Words(values) >> 31 << (kExponentBits + kMantissaBits);
+template <class Format>
+void encode_group(const NinferBf16* values, float scale, uint32_t (&codes)[kBlockColumns]) {
+  for (int i = 0; i < kBlockColumns; i += kLanes) {
+    const Words encoded = Format::encode(load(values + i) / scale);
+    std::memcpy(codes + i, &encoded, sizeof encoded);
   }
-
-  static void encode_group(const NinferBf16* values, float scale, uint32_t (&codes)[kBlockColumns]) {
-    for (int i = 0; i < kBlockColumns; i += kLanes) {
-      const Words encoded = encode(load(values + i) / scale);
-      std::memcpy(codes + i, &encoded, sizeof encoded);
-    }
-  }
-};
-
-using E4m3 = Minifloat<4, 3, 448>;
-using E2m1 = Minifloat<2, 1, 6>;
+}
 
 float largest_magnitude(const NinferBf16* values, int count) {
   NinferBf16 largest = 0;
@@ -68,7 +47,7 @@ void quantize_row(const NinferBf16* source, const NinferSlab slab, int64_t row) 
   for (int64_t i = first; i < first + slab.inputs; i += kBlockColumns) {
     uint32_t codes[kBlockColumns];
     if (slab.format == NINFER_FP8) {
-      E4m3::encode_group(source + i, row_scale, codes);
+      encode_group<E4m3>(source + i, row_scale, codes);
       std::ranges::copy(codes, bytes + i);
       continue;
     }
@@ -76,7 +55,7 @@ void quantize_row(const NinferBf16* source, const NinferSlab slab, int64_t row) 
     const Words group_scale = E4m3::encode(splat(wanted));
     const float scale = decode_e4m3(group_scale << 24)[0] * row_scale;
     slab.group_scales[i / kBlockColumns] = group_scale[0];
-    E2m1::encode_group(source + i, scale > 0 ? scale : INFINITY, codes);
+    encode_group<E2m1>(source + i, scale > 0 ? scale : INFINITY, codes);
     for (int pair = 0; pair < kBlockColumns / 2; pair++)
       bytes[i / 2 + pair] = codes[2 * pair] | codes[2 * pair + 1] << 4;
   }

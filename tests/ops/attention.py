@@ -6,7 +6,7 @@ import numpy as np
 
 from ninfer.backend import ops
 from ninfer.backend.memory import BF16
-from ninfer.backend.operands import PAGE_TOKENS, AttentionHeads
+from ninfer.backend.operands import PAGE_TOKENS, AttentionHeads, KvFormat
 
 from .compare import BF16_ROUNDING, assert_poisoned, assert_same_bits, assert_within, poison
 from .reference import norm_weight, normal, root_mean_square, sigmoid
@@ -27,6 +27,7 @@ class Shape:
     window: int = 0
     bidirectional: bool = False
     ring_pages: int = 0
+    rotary_scale: float = 1.0
 
     @property
     def query_heads(self):
@@ -35,6 +36,9 @@ class Shape:
 
 class Case:
     """A batch's inputs, and a pool in which all that its sequences have not yet written, or cannot see, is NaN."""
+
+    formats = KvFormat.BF16, KvFormat.BF16
+    roundings = 1  # to BF16, among the two factors of each product
 
     def __init__(self, shape, layout):
         rng = np.random.default_rng(0)
@@ -102,12 +106,20 @@ class Case:
         pairs = self.shape.rotary_pairs
         angles = self.positions.astype(np.float32)[:, None, None] * self.frequencies
         turned = (heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]) * np.exp(1j * angles.astype(np.float64))
+        turned *= self.shape.rotary_scale
         return np.concatenate([turned.real, turned.imag, heads[..., 2 * pairs :]], axis=-1)
 
-    def check_pool(self, pool):
+    def stored_pool(self):
+        return self.pool
+
+    def appended(self):
+        """The rows that are stored, and where."""
         room = self.shape.ring_pages * PAGE_TOKENS or self.layout.used_rows
         stored = np.concatenate([np.arange(rows.start, rows.stop)[-room:] for _, _, rows in self.layout])
-        places = self.places(self.layout.rows()["slot"][stored], self.positions[stored])
+        return stored, self.places(self.layout.rows()["slot"][stored], self.positions[stored])
+
+    def check_pool(self, pool):
+        stored, places = self.appended()
         keys = self.rotated(self.keys, self.key_norm)[stored]
         assert_within("new keys [row, head, i]", pool[places][:, :, 0], keys, BF16_ROUNDING * abs(keys) + 1e-5)
         assert_same_bits("new values [row, head, i]", pool[places][:, :, 1], self.values[stored])
@@ -138,13 +150,16 @@ class Case:
         weights /= weights.sum(axis=-1, keepdims=True)
         out = weights @ values
         # The roundings are independent, so they add as squares. Each has a deviation under half its bound.
-        variances = weights**2 * (1 + queries**2 @ keys.mT**2)
+        variances = self.roundings * weights**2 * (1 + queries**2 @ keys.mT**2)
         spread = np.sqrt(variances @ values**2 + variances.sum(axis=-1, keepdims=True) * out**2)
         by_row = np.stack([out, 3 * BF16_ROUNDING * spread]).reshape(2, -1, *out.shape[2:])
         return by_row.transpose(0, 2, 1, 3)
 
+    def scaled_queries(self):
+        return self.rotated(self.queries[:, :, 0], self.query_norm) * self.scale
+
     def expected(self, pool):
-        queries = self.rotated(self.queries[:, :, 0], self.query_norm) * self.scale
+        queries = self.scaled_queries()
         out, allowed = np.concatenate([self.attend(pool, slot, rows, queries) for slot, _, rows in self.layout], axis=1)
         gate = sigmoid(self.queries[:, :, 1].astype(np.float64)) if self.shape.gated else 1
         return out * gate, (allowed + BF16_ROUNDING * abs(out)) * gate
@@ -156,13 +171,14 @@ class Case:
         projected = rig.input(layout.padded(np.concatenate(parts, axis=1)))
         norms = [None if weight is None else rig.input(weight) for weight in (self.query_norm, self.key_norm)]
         sizes = shape.query_heads, shape.kv_heads, shape.size
-        reach = shape.window, shape.bidirectional, shape.ring_pages
-        heads = AttentionHeads(*sizes, rig.input(self.frequencies), self.scale, shape.gated, *norms, EPS, *reach)
-        pool = Pool(rig, [self.pool.reshape(-1, shape.ring_pages or 1, *self.pool.shape[1:])], page_bytes)
+        rest = shape.window, shape.bidirectional, shape.ring_pages, shape.rotary_scale, *self.formats
+        heads = AttentionHeads(*sizes, rig.input(self.frequencies), self.scale, shape.gated, *norms, EPS, *rest)
+        stored = self.stored_pool()
+        pool = Pool(rig, [stored.reshape(-1, shape.ring_pages or 1, *stored.shape[1:])], page_bytes)
         batch = rig.batch(layout, poison(self.tables.shape, np.int32) if shape.ring_pages else self.tables)
         out = rig.output((layout.row_count, max(shape.query_heads, 1), shape.size), BF16)
         for _ in rig.runs(lambda program: ops.attention(program, batch, projected, heads, *pool.parts, out)):
-            yield out.download()[: layout.used_rows], pool.download()[0].reshape(self.pool.shape)
+            yield out.download()[: layout.used_rows], pool.download()[0].reshape(stored.shape)
 
     def check(self, rig, page_bytes=None):
         for out, pool in self.results(rig, page_bytes):

@@ -31,11 +31,12 @@ class Layout:
         for slot, first, (start, rows) in zip(self.slots, self.first_rows, self.spans, strict=True):
             yield slot, start, slice(first, first + rows)
 
-    def sequences(self, unsettled=0):
+    def sequences(self, unsettled=0, held=0):
         sequences = np.zeros(self.sequence_count, SEQUENCE)
         for index, (slot, start, rows) in enumerate(self):
-            sequences[index] = slot, rows.start, rows.stop - rows.start, start, 0
+            sequences[index] = slot, rows.start, rows.stop - rows.start, start, 0, 0
         sequences["unsettled"][: len(self.spans)] = unsettled
+        sequences["held"][: len(self.spans)] = held
         return sequences
 
     def rows(self):

@@ -64,12 +64,12 @@ class Rig:
     def residual(self, values):
         return Residual(self.variable(values), self.normed(*values.shape))
 
-    def batch(self, layout, page_tables=None, tokens=0, unsettled=0):
+    def batch(self, layout, page_tables=None, tokens=0, unsettled=0, held=0):
         """The batch as NinferBeginStep leaves it."""
         rows = layout.rows()
         rows["token"] = tokens
         tables = self.input([[0]] if page_tables is None else page_tables, np.int32)
-        return Batch(self.input(layout.sequences(unsettled)), self.input(rows), tables, layout.width)
+        return Batch(self.input(layout.sequences(unsettled, held)), self.input(rows), tables, layout.width)
 
     def program(self, record, *, capture=False):
         program = Program(self.device)

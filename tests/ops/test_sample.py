@@ -37,6 +37,8 @@ class Case:
                 if lane["processed"] == lane["known"] < lane["limit"]:
                     assert 0 <= drawn[-1] < self.tokens, f"drew {drawn}"
                     expected.publish(slot, drawn[-1:], verified=0)
+                    if drawn[-1] in lane["stops"][: lane["stop_count"]]:
+                        lane["limit"] = lane["known"]
             expected.check(lanes)
             yield drawn
 
@@ -54,6 +56,12 @@ def test_greedy_takes_the_lowest_of_the_best_ids(rig, rng, tokens):
     logits[4] = 0
     for drawn in Case(logits, temperature=0, top_k=20, top_p=0.5).draws(rig):
         assert drawn == logits.argmax(axis=1).tolist()
+
+
+def test_a_prefill_may_draw_a_stop_token(rig):
+    case = Case(np.eye(2, 100, 7), Layout([(0, 5), (9, 30)]), temperature=0, stops=[3, 7, 8, 0], stop_count=2)
+    for drawn in case.draws(rig):
+        assert drawn == [7, 8]
 
 
 # The best tokens' weights, of which each filter must keep so many. All other tokens together weigh 1.

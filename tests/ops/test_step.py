@@ -25,12 +25,15 @@ layouts = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def check_begin_step(rig, layout, sequences, processed, **options):
     """`layout` is the batch that must come of `sequences`, for lanes that have come as far as `processed`."""
     count, used = len(layout.spans), slice(layout.used_rows)
-    unsettled = np.arange(count) % 5
-    slots = Slots(layout, 1000, history=1502, processed=processed, known=1502, unsettled=unsettled)
+    unsettled, at_limit = np.arange(count) % 5, np.arange(count) % 3 == 1
+    slots = Slots(
+        layout, 1000, history=1502, processed=processed, known=1502, limit=1503 - at_limit, unsettled=unsettled
+    )
     lanes, tables = slots.on_device(rig), rig.input([[0]], np.int32)
     batch = Batch(rig.variable(sequences), rig.variable(np.full(layout.row_count, 7, ROW)), tables, layout.width)
 
-    expected_sequences = sequences if options.get("keep_sequences") else layout.sequences(unsettled)
+    held = at_limit & (layout.width > 0)
+    expected_sequences = sequences if options.get("keep_sequences") else layout.sequences(unsettled, held)
     expected = layout.rows()
     expected["token"] = slots.histories[expected["slot"], expected["position"] + options.get("token_shift", 0)]
     if "mask_token" in options:
@@ -50,7 +53,7 @@ def check_begin_step(rig, layout, sequences, processed, **options):
     "options", [{}, {"position_shift": -1, "token_shift": 1}, {"position_shift": 2}, {"mask_token": 0}], ids=str
 )
 def test_begin_step_fills_rows_from_the_lanes(rig, layout, options):
-    sequences = layout.sequences(unsettled=-1)
+    sequences = layout.sequences(unsettled=-1, held=1)
     sequences["start"] = -1
     check_begin_step(rig, layout, sequences, layout.starts - options.get("position_shift", 0), **options)
 

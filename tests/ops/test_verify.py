@@ -31,6 +31,8 @@ def check_round(rig, slots, logits):
         lane, drafts, kept = expected.lanes[slot], slots.drafts(slot)[: layout.width - 1], []
         while kept == drafts[: len(kept)] and lane["known"] + len(kept) < lane["limit"]:
             kept.append(slots.draw(slot, rows[len(kept)], len(kept), kept))
+            if kept[-1] in lane["stops"][: lane["stop_count"]]:
+                lane["limit"] = lane["known"] + len(kept)
         expected.publish(slot, kept, verified=len(drafts))
         lane["processed"] += len(kept)
         lane["unsettled"] = len(kept) if layout.width > 1 else 0
@@ -73,6 +75,16 @@ def test_a_limit_cuts_an_accepted_run(rig, rng, width):
     slots.lanes["limit"][slots.layout.slots] = slots.lanes["known"][slots.layout.slots] + room
     give_drafts(slots, logits, right=[width] * len(room), drafted=[width - 1] * len(room))
     assert [len(kept) for kept in check_round(rig, slots, logits)] == np.minimum(room, width).tolist()
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_a_stop_token_cuts_an_accepted_run_and_ends_the_lane(rig, width):
+    """Row j draws 10 + j. Stops count only as far as `stop_count`, and only if their row is kept."""
+    stops = [[10, 0, 0, 0], [1, 2, 3, 13], [17, 0, 0, 0], [1, 10, 11, 12], [15, 0, 0, 0], [14, 12, 0, 0]]
+    slots = Slots(Layout.decode([60] * 6, width), 1000, temperature=0, stops=stops, stop_count=[1, 4, 1, 1, 1, 2])
+    logits = np.tile(np.eye(width, 1000, 10, np.float32), (6, 1, 1))
+    give_drafts(slots, logits, right=[7, 7, 7, 7, 1, 7], drafted=[width - 1] * 6)
+    assert [len(kept) for kept in check_round(rig, slots, logits)] == np.minimum([1, 4, 8, 8, 2, 3], width).tolist()
 
 
 def test_penalties_count_earlier_drafts(rig):
