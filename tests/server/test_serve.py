@@ -162,6 +162,7 @@ def test_a_request_that_outlasts_the_drain_is_cut_off(tiny):
 def test_the_flags_reach_the_server(tiny, monkeypatch):
     monkeypatch.setenv("NINFER_API_KEY", "from-the-environment")
     flags = "--cors --max-request-size 1KiB --max-connections 50 --response-store-max-records 1 --log-level debug"
+    flags += " --responses-events open-responses"
     key = "x-api-key: from-the-environment\r\n"
     with ninfer_serve(*tiny, *flags.split()) as (process, url):
         requests = [post(), post(headers=key, max_tokens=1), post(headers=key, padding="x" * 1024)]
@@ -173,6 +174,8 @@ def test_the_flags_reach_the_server(tiny, monkeypatch):
             assert client.responses.retrieve(new.id).id == new.id
             with pytest.raises(openai.NotFoundError):
                 client.responses.retrieve(old.id)
+            events = client.responses.create(model="random:tiny", input="Hi", max_output_tokens=4, stream=True)
+            assert "response.reasoning.done" in {event.type for event in events}
         with ExitStack() as held:
             for _ in range(50):
                 held.enter_context(connect(port_of(url)))
@@ -192,7 +195,7 @@ def test_a_prompt_that_fills_the_window_is_served_and_a_longer_one_stops_nothing
         assert ask(MESSAGES, 2 * room)["error"]["message"].startswith("prompt is too long")
         message = ask(MESSAGES, room)
     usage = message["usage"]
-    assert (usage["input_tokens"], usage["output_tokens"]) == (511, 1)
+    assert (usage["input_tokens"] + usage["cache_read_input_tokens"], usage["output_tokens"]) == (511, 1)
     assert message["stop_reason"] == "model_context_window_exceeded"
 
 

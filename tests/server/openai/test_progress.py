@@ -12,6 +12,7 @@ from tests.server.harness import ninfer_serve
 @pytest.fixture(scope="module")
 def stream():
     flags = ["--device", "cpu", "--max-context", "1024", "--prefill-chunk", "128", "--spec", "none", "--model-id", "m"]
+    flags += ["--no-prefix-reuse"]  # every test sends the same prompt
     with ninfer_serve("random:tiny", *flags) as (_, url):
 
         def chunks(**fields):

@@ -12,7 +12,7 @@ from ninfer.errors import DeviceError
 from ninfer_server.api.openai.responses.output import StringArgument
 from tests.chat.fakes import user
 from tests.chat.scripted import thought, xml_call
-from tests.server.harness import MODEL
+from tests.server.harness import MODEL, scripted_server
 
 from .wire import CHAT, READ, RESPONSES, TOOLS, events, post, posted, schema_of, streamed, whole
 
@@ -62,6 +62,23 @@ def test_a_whole_response(server):
         "output_tokens": 15,
         "output_tokens_details": {"reasoning_tokens": 5},
         "total_tokens": prompt + 15,
+    }
+
+
+def test_the_open_responses_names_change_two_events_and_nothing_else(server):
+    usual = streamed(server, RESPONSES)
+    with (
+        scripted_server(server.core.script, context={"open_responses_events": True}) as other,
+        posted(other, RESPONSES, stream=True) as connection,
+    ):
+        lines = connection.getresponse().read().decode().splitlines()
+    renamed = [json.loads(line.removeprefix("data: ")) for line in lines[1::3]]
+    assert lines[::3] == [f"event: {event['type']}" for event in renamed]
+    pairs = list(zip(usual, renamed, strict=True))
+    assert all(old.keys() == new.keys() for old, new in pairs)
+    assert {(old["type"], new["type"]) for old, new in pairs if old["type"] != new["type"]} == {
+        ("response.reasoning_text.delta", "response.reasoning.delta"),
+        ("response.reasoning_text.done", "response.reasoning.done"),
     }
 
 
