@@ -32,7 +32,7 @@ def pick(options: EngineOptions) -> tuple[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/serve", add_help=False, allow_abbrev=False)
-    add_engine_options(parser)
+    add_engine_options(parser, prefix_reuse=True)
     args, _ = parser.parse_known_args([SMALL, *sys.argv[1:]])
     try:
         model, reason = pick(engine_options(args))

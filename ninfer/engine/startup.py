@@ -9,6 +9,7 @@ from ..models.architectures import builder_for
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.formats import StateFormats
+from ..models.rope import with_yarn
 from ..weights.loader import Loader
 from ..weights.source import Source
 from .options import EngineOptions
@@ -58,6 +59,8 @@ def _plan_model(
 ) -> tuple[Plan, Workspace, Loader]:
     """With the best strategy that the options allow and, under `auto`, that fits."""
     config = Config.of_text_model(source.config)
+    if options.yarn_factor is not None:
+        config = with_yarn(config, options.yarn_factor)
     build, drafter = builder_for(config), open_drafter(source, options)
     checkpoint = source.open_checkpoint()
     formats = StateFormats.named(options.kv_dtype, options.linear_state_dtype)

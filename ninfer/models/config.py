@@ -34,6 +34,9 @@ class Config:
     def with_defaults(self, **defaults: Any) -> Self:
         return type(self)(defaults | self._values)
 
+    def replacing(self, **values: Any) -> Self:
+        return type(self)(self._values | values)
+
     def get(self, key: str, default: Any = None) -> Any:
         return self._values.get(key, default)
 

@@ -11,7 +11,7 @@ from .config import Config, unsupported
 from .decoder import Decoder
 from .formats import StateFormats
 from .layers import Attention, Layer, Mlp
-from .rope import rope_frequencies
+from .rope import Rope, max_positions, rope_of
 
 _HEAD_SIZES = (64, 128, 256)
 
@@ -54,6 +54,7 @@ class Parts:
             query_norm=self.norm(f"{module}.q_norm", size) if head_norms else None,
             key_norm=self.norm(f"{module}.k_norm", size) if head_norms else None,
             eps=self.eps,
+            rotary_scale=self._rope.scale,
             key_format=self.formats.keys,
             value_format=self.formats.values,
         )
@@ -87,7 +88,7 @@ class Parts:
         tied = self.config.choice("tie_word_embeddings", False, True)
         head = embedding if tied else self.loader.table("lm_head", tokens, self.hidden)
         norm = self.norm(f"{self._root}.norm", self.hidden)
-        return Decoder(embedding, layers, norm, self.eps, head, self.config.size("max_position_embeddings"), self.formats)
+        return Decoder(embedding, layers, norm, self.eps, head, max_positions(self.config), self.formats)
 
     def layer_types(self, *supported: str, default: list[str] | None = None) -> list[str]:
         kinds = self.config.get("layer_types", default or ["full_attention"] * self.depth)
@@ -114,5 +115,9 @@ class Parts:
         return size
 
     @cached_property
+    def _rope(self) -> Rope:
+        return rope_of(self.config, self._head_size)
+
+    @cached_property
     def _frequencies(self) -> Tensor:
-        return self.loader.constant(rope_frequencies(self.config, self._head_size))
+        return self.loader.constant(self._rope.frequencies)

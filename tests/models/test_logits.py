@@ -34,6 +34,7 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 QWEN3 = SMALL | {"model_type": "qwen3", "head_dim": 128, "rope_theta": 1e6}
 QWEN3_5 = SMALL | {
     "model_type": "qwen3_5_text",
@@ -115,6 +116,7 @@ def test_every_architecture_in_every_layout(folder, backend, config, layout, mon
     [
         pytest.param(LLAMA | {"rope_scaling": LLAMA3_ROPE}, id="llama3-rope"),
         pytest.param(LLAMA | {"rope_scaling": {"type": "linear", "factor": 4.0}}, id="linear-rope"),
+        pytest.param(QWEN3 | {"rope_scaling": YARN}, id="yarn"),
         pytest.param(LLAMA | {"tie_word_embeddings": True}, id="tied"),
         pytest.param(QWEN3_5 | {"rope_parameters": {"rope_theta": 1e4}}, id="default-rotary-part"),
         pytest.param(QWEN3_5 | {"layer_types": ["linear_attention"] * 4}, id="no-attention"),
@@ -122,6 +124,15 @@ def test_every_architecture_in_every_layout(folder, backend, config, layout, mon
 )
 def test_config_variants(folder, backend, config):
     check(folder, backend, config)
+
+
+def test_the_yarn_flag_runs_a_model_past_its_limit_as_a_config_with_yarn_does(folder, backend):
+    config = QWEN3_5 | {"max_position_embeddings": 64}
+    values = publish(folder, config, "bf16", device="cpu")
+    texts = [np.random.default_rng(1).integers(config["vocab_size"], size=250).tolist()]
+    ours = forced_logits(folder, texts, chunks=[40], decoded=DECODED, device=backend, yarn_factor=4)
+    stretched = config | {"rope_parameters": config["rope_parameters"] | YARN, "max_position_embeddings": 256}
+    assert_agree(ours, texts, partial(loaded_model, stretched, values, device="cpu"))
 
 
 @pytest.mark.parametrize(("layout", "outliers"), [("bf16", False), ("bf16", True), ("unsloth", True)])
