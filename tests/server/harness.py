@@ -11,12 +11,15 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
+
 from ninfer_server.api.app import App
 from ninfer_server.api.context import Context
 from ninfer_server.http.access import ApiKey
 from ninfer_server.http.limits import Limits
 from ninfer_server.http.messages import Request
 from ninfer_server.http.server import serve
+from tests.chat.fakes import tokens
 from tests.chat.scripted import scripted_service
 
 MODEL = "org/model"
@@ -48,6 +51,15 @@ def call(app, body=b"", method="POST", path="/v1/chat/completions", headers=None
     encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
     response = asyncio.run(app.respond(Request(method, path, headers or {}, encoded)))
     return response.status, json.loads(response.body)
+
+
+def allows(guide, reply):
+    masks = np.zeros((1, 16), np.uint32)
+    for token in tokens(f"{reply}<|im_end|>"):
+        if guide.fill_masks([], masks) and not masks[0, token // 32] >> token % 32 & 1:
+            return False
+        guide.advance([token])
+    return True
 
 
 @dataclass

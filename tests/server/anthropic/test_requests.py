@@ -3,16 +3,15 @@
 import asyncio
 import json
 
-import numpy as np
 import pytest
 
 from ninfer.chat.request import ChatOptions, Constraint, ToolChoice
 from ninfer_server.api.anthropic.request import parse_request
 from ninfer_server.api.fields import Fields
-from tests.chat.fakes import CONTROL, tokens, user
+from tests.chat.fakes import CONTROL, user
 from tests.chat.scripted import thought, xml_call
 
-from ..harness import call
+from ..harness import allows, call
 from ..wire import MESSAGES
 from .samples import CLAUDE_CODE, FETCH, IMAGE, READ, REFERENCE, SEARCH, WEB_SEARCH, assistant, result, text, tool, use
 
@@ -219,15 +218,6 @@ def test_tool_choice(choice, expected):
 )
 def test_constraints(fields, constraint):
     assert parsed(**fields).constraint == constraint
-
-
-def allows(guide, reply):
-    masks = np.zeros((1, 16), np.uint32)
-    for token in tokens(f"{reply}<|im_end|>"):
-        if guide.fill_masks([], masks) and not masks[0, token // 32] >> token % 32 & 1:
-            return False
-        guide.advance([token])
-    return True
 
 
 @pytest.mark.parametrize(

@@ -17,13 +17,19 @@ from .wire import CHAT, READ, RESPONSES, TEXT, TOOLS, schema_of
 
 ROUNDS = 400
 COMMON = {"model": MODEL, "stream": False, "temperature": 1, "seed": 1, "stop": ["END"], "logit_bias": {"5": 1}}
-PARTS = [{"type": "input_text", "text": "a"}, {"type": "input_image", "image_url": "data:,"}]
-CUSTOM = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "x"}}
+COMMON |= {"cache_salt": "a", "prompt_cache_key": "b", "prompt_cache_options": {"mode": "explicit"}}
+HINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+PARTS = [{"type": "input_text", "text": "a", **HINT}, {"type": "input_image", "image_url": "data:,"}]
+CUSTOM = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "x"'},
+}
 NAMESPACE = {"type": "namespace", "name": "n", "description": "d", "tools": [{"type": "function", **READ}, CUSTOM]}
 BODIES = {
     CHAT: {
         "messages": [
-            user([{"type": "text", "text": "a"}]),
+            user([{"type": "text", "text": "a", **HINT}]),
             {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "read", "arguments": "{}"}}]},
             {"role": "tool", "tool_call_id": "1", "content": "b"},
         ],

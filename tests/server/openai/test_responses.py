@@ -12,11 +12,12 @@ from ninfer.errors import DeviceError
 from ninfer_server.api.openai.responses.output import StringArgument
 from tests.chat.fakes import user
 from tests.chat.scripted import thought, xml_call
-from tests.server.harness import MODEL, scripted_server
+from tests.server.harness import MODEL, allows, scripted_server
 
-from .wire import CHAT, READ, RESPONSES, TOOLS, events, post, posted, schema_of, streamed, whole
+from .wire import CHAT, READ, RESPONSES, TOOLS, events, post, posted, refusal, schema_of, streamed, whole
 
-PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": "start: X"}}
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": 'start: "+" /[a-z]+/'}
+PATCH = {"type": "custom", "name": "patch", "format": GRAMMAR}
 FILES = {
     "type": "namespace",
     "name": "files",
@@ -80,6 +81,19 @@ def test_the_open_responses_names_change_two_events_and_nothing_else(server):
         ("response.reasoning_text.delta", "response.reasoning.delta"),
         ("response.reasoning_text.done", "response.reasoning.done"),
     }
+
+
+@pytest.mark.parametrize("text_format", [GRAMMAR, GRAMMAR | {"syntax": "regex", "definition": r"\+[a-z]+"}])
+@pytest.mark.parametrize("text", ["+x", "x"])
+def test_a_custom_tool_is_held_to_its_grammar(server, text_format, text):
+    whole(server, RESPONSES, tools=[PATCH | {"format": text_format}])
+    assert allows(server.core.requests[0].guide, thought() + xml_call("patch", input=text)) == (text == "+x")
+
+
+def test_an_unusable_grammar_of_a_custom_tool_is_named(server):
+    broken = PATCH | {"format": GRAMMAR | {"definition": "start: missing"}}
+    error = refusal(server, RESPONSES, tools=[{"type": "web_search"}, FILES | {"tools": [broken]}])
+    assert (error["param"], error["code"]) == ("tools[1].tools[0].format", "invalid_grammar")
 
 
 def test_the_order_of_events(server):
@@ -266,7 +280,7 @@ def test_what_the_model_is_told_of_namespaces_and_custom_tools(server):
     read, patch = (json.loads(line)["function"] for line in lines if line.startswith("{"))
     assert read == READ | {"name": "files__read", "description": "On disk.\n\nReads a file."}
     assert (patch["name"], patch["parameters"]["required"]) == ("files__patch", ["input"])
-    assert "start: X" in patch["parameters"]["properties"]["input"]["description"]
+    assert GRAMMAR["definition"] in patch["parameters"]["properties"]["input"]["description"]
 
 
 def test_a_tool_that_a_search_found_is_shown_there_and_can_be_called(server):

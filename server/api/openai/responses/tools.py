@@ -101,9 +101,13 @@ class Toolbox:
             where = f"tools[{len(self.functions)}]"
             self.spellings |= {where: tool.path, f"{where}.function": tool.path}
             hidden = tool.optional("defer_loading", bool) if deferred is None else deferred
-            self.functions.append(
-                {"type": "function", "function": function} | ({"defer_loading": True} if hidden else {})
-            )
+            entry: dict[str, Any] = {"type": "function", "function": function}
+            if hidden:
+                entry["defer_loading"] = True
+            if callee.kind == "custom" and (grammar := _grammar(tool)):
+                entry["input_grammar"] = grammar
+                self.spellings[f"{where}.input_grammar"] = tool.where("format")
+            self.functions.append(entry)
         elif not deferred and self._callees[callee.function_name] != callee:
             raise tool.must_be("name", f"unique, but another tool is also {callee.function_name!r:.200} to the model")
         return [function]
@@ -122,12 +126,18 @@ def _signature(tool: Fields) -> dict[str, Any]:
     return signature | {"strict": True} if tool.optional("strict", bool) else signature
 
 
-def _custom_signature(tool: Fields) -> dict[str, Any]:
-    """Free text is a function's one string argument. Its grammar, if it has one, is shown but not enforced."""
+def _grammar(tool: Fields) -> dict[str, str] | None:
     text_format = tool.child("format")
+    if not (definition := text_format.optional("definition", str)):
+        return None
+    return {"syntax": text_format.one_of("syntax", ("lark", "regex"), "lark"), "definition": definition}
+
+
+def _custom_signature(tool: Fields) -> dict[str, Any]:
+    """Free text is a function's one string argument. The model is shown its grammar, as well as held to it."""
     description = "The tool's whole input, as plain text."
-    if definition := text_format.optional("definition", str):
-        description += f" It must follow this {text_format.optional('syntax', str) or 'lark'} grammar:\n{definition}"
+    if grammar := _grammar(tool):
+        description += f" It must follow this {grammar['syntax']} grammar:\n{grammar['definition']}"
     parameters = {
         "type": "object",
         "properties": {CUSTOM_ARGUMENT: {"type": "string", "description": description}},
