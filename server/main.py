@@ -10,7 +10,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from ninfer.cli.generation import add_generation_options, open_service
@@ -30,6 +30,10 @@ log = logging.getLogger("ninfer")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(make_parser(), run, argv)
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ninfer-serve",
         usage="%(prog)s MODEL [flags]",
@@ -60,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         add(flag, dest=f"{name}_size", type=_mebibytes, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     add_engine_options(parser, lanes=4, queue=256, prefix_reuse=True)
     add_generation_options(parser, seed="random")
-    return run_command(parser, _run, argv)
+    return parser
 
 
 def _in_mib(size: int) -> str:
@@ -104,7 +108,8 @@ def _reserve_connections(wanted: int) -> int:
     return room
 
 
-def _run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace, on_ready: Callable[[Context, int], None] | None = None) -> None:
+    """Serves until SIGTERM, and then closes the engine. `on_ready` is also told the port, and must not block."""
     # The port comes first, so that a taken one is not discovered after minutes of loading.
     with _listen(args.host, args.port) as listener, closing(open_service(args)) as service:
         service.warm_up()
@@ -119,6 +124,8 @@ def _run(args: argparse.Namespace) -> None:
         app = App(context, api_key=args.api_key, cors=bool(args.cors))
         # A full collection holds up every stream while it walks the heap, so leave out all that has been loaded.
         gc.freeze()
+        if on_ready:
+            on_ready(context, listener.getsockname()[1])
         asyncio.run(_serve(listener, app, _limits(args), context.model_id))
 
 

@@ -203,7 +203,7 @@ def test_a_prompt_that_fills_the_window_is_served_and_a_longer_one_stops_nothing
     ("flags", "mebibytes"), [("", (384, 256)), ("--max-request-mib 2 --response-store-max-mib 3", (2, 3))]
 )
 def test_the_sizes_have_defaults_and_older_spellings(flags, mebibytes):
-    with mock.patch("ninfer_server.main._run") as run:
+    with mock.patch("ninfer_server.main.run") as run:
         main(["random:tiny", *flags.split()])
     [args] = run.call_args.args
     assert (args.max_request_size >> 20, args.response_store_max_size >> 20) == mebibytes
