@@ -17,7 +17,7 @@ class Engine:
     """One loaded model. Any number of threads and event loops may use it, and their requests are batched.
 
     `model` is a Hugging Face folder, a hub id or `random:SHAPE[:FORMAT]`. `options` are the commands' engine flags in
-    snake case, such as `device="cpu"`, `max_concurrency=4` or `spec="mtp"`, with sizes in bytes.
+    snake case, such as `device="cpu"`, `kv_dtype="fp8"` or `disk_cache="cache"`, with sizes in bytes.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Engine:
           `repetition_penalty`, `logit_bias`, `seed`, `top_logprobs`
         - thinking: `enable_thinking`, `preserve_thinking`, `reasoning_effort`, `thinking_budget`
         - tools: `tool_choice` ("auto", "none", "required" or a tool's name), `parallel_tool_calls`
+        - reuse: `cache_salt`, which keeps the request from sharing cached prompts with those that have another
         - at most one constraint on the answer: `json_object=True`, `json_schema`, `regex`, `choice`, `grammar`
         """
         with closing(self.stream(messages, tools=tools, **options)) as deltas:

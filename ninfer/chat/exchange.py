@@ -1,14 +1,15 @@
 """One request's course through the engine: what to run, and whether to run again. It does no I/O."""
 
 from dataclasses import replace
+from typing import Literal
 
-from ..engine.request import Guide, TokenRequest, Update
+from ..engine.request import TokenRequest, Update
 from .defaults import ModelDefaults
-from .grammar import Wishes
+from .grammar import TurnGuide, Wishes
 from .grammar.wishes import CallFormat
 from .parser import ReplyParser
 from .prompt import CLOSE_REASONING, Prompt
-from .reply import Delta, Progress
+from .reply import ConstraintOutcome, Delta, Progress, Reply
 from .request import ChatRequest, TextRequest
 from .tokenizer import Tokenizer
 
@@ -56,6 +57,7 @@ class Exchange:
         )
         if isinstance(request, ChatRequest):
             self.wishes = replace(self.wishes, tools=request.tools, tool_choice=request.tool_choice)
+        self._guide: TurnGuide | None = None
         self.running = False
         self.last: Delta | None = None  # the one with the reply
 
@@ -66,9 +68,9 @@ class Exchange:
         restricted = wishes.constraint or wishes.tools or wishes.min_tokens or wishes.ignore_eos
         return not restricted and wishes.thinking_budget is None
 
-    def start(self, guide: Guide | None) -> TokenRequest:
+    def start(self, guide: TurnGuide | None) -> TokenRequest:
         """The next run, under a guide that was built from `wishes`."""
-        self.running = True
+        self.running, self._guide = True, guide
         return replace(self._run, guide=guide)
 
     def opening(self) -> list[Delta]:
@@ -84,8 +86,25 @@ class Exchange:
             return deltas
         reply = self._parser.reply()
         full = reply.finish_reason == "length" and len(reply.output_ids) >= self._room
-        self.last = replace(deltas.pop(), reply=replace(reply, context_full=full))
+        self.last = replace(deltas.pop(), reply=replace(reply, context_full=full, constraint=self._outcome(reply)))
         return deltas
+
+    def _outcome(self, reply: Reply) -> ConstraintOutcome | None:
+        if not self._guide or not (self.wishes.constraint or self._prompt.tools):
+            return None
+        terminated = not self._run.stop_tokens.isdisjoint(reply.output_ids[-1:])
+        if reply.tool_calls or self._parser.in_call:
+            whole = all(call.complete for call in reply.tool_calls) and not self._parser.in_call
+            return ConstraintOutcome(branch="tools", complete=whole, terminated=terminated)
+        if terminated or self.wishes.tool_choice.mode == "required":
+            whole = terminated and not self._parser.unanswered
+        elif self.wishes.constraint:
+            earlier = len(self._run.prompt) - len(self._prompt.ids)  # the output of a first run
+            whole = not reply.stop_string and self._guide.answer_is_whole(reply.output_ids[earlier:])
+        else:
+            whole = bool(reply.content)
+        branch: Literal["content", "undecided"] = "content" if whole or reply.content else "undecided"
+        return ConstraintOutcome(branch=branch, complete=whole, terminated=terminated)
 
     def _progress(self, update: Update) -> Progress:
         total, made = len(self._prompt.ids), len(self._parser.output_ids)

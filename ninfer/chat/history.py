@@ -16,7 +16,7 @@ def arranged(messages: Sequence[Message]) -> list[Message]:
     earlier_ids: set[str | None] = set()
     for is_turn, group in groupby(messages, lambda message: message["role"] == "assistant"):
         if is_turn:
-            earlier_ids.update(call.get("id") for call in calls if call.get("id"))
+            earlier_ids.update([call["id"] for call in calls if call.get("id")])
             ordered.append(turn := _one_turn(list(group)))
             calls = turn.get("tool_calls", ())
         else:
@@ -45,7 +45,7 @@ def _answers(calls: Sequence[Message], messages: list[Message], earlier_ids: set
 
     A result goes to the call with its id, or else to the first call that has none. Those left over follow.
     """
-    if not calls:
+    if not calls or _are_in_order(calls, messages):
         return messages
     places: defaultdict[str | None, deque[int]] = defaultdict(deque)
     for place, call in enumerate(calls):
@@ -68,6 +68,12 @@ def _answers(calls: Sequence[Message], messages: list[Message], earlier_ids: set
     results |= {place: {"role": "tool", "content": NO_RESULT, "tool_call_id": calls[place].get("id")} for place in free}
     others = (message for message in messages if message["role"] != "tool")
     return [*(results[place] for place in range(len(calls))), *spare, *others]
+
+
+def _are_in_order(calls: Sequence[Message], messages: list[Message]) -> bool:
+    """The usual case, which a long history has hundreds of times."""
+    answered = [message["role"] == "tool" and message.get("tool_call_id") for message in messages]
+    return answered == [call.get("id") for call in calls]
 
 
 def _paragraphs(messages: Iterable[Message], key: str) -> str:

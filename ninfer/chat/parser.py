@@ -36,6 +36,7 @@ class ReplyParser:
     ) -> None:
         self.output_ids: list[int] = []
         self.cached_tokens = 0
+        self.in_call = False  # one that the answer has opened, whether or not its name has come
         self.ended = False  # by the engine or by a stop string
         self._tokenizer = tokenizer
         self._think, self._end_think = tokenizer.id_of(THINK), tokenizer.id_of(END_THINK)
@@ -127,6 +128,8 @@ class ReplyParser:
         else:
             is_framing = self._framing and not self._tokenizer.bytes_of(token).strip(b"\n")
             self._write(self._decode(token), opens_call=token == self._call)
+            if self._splitter and token in (self._call, self._end_call):
+                self.in_call = token == self._call
             if odds and not is_framing:
                 best = tuple(self._logprob(*entry) for entry in odds.best)
                 self._transcript.add_logprob(replace(self._logprob(token, odds.drawn), top=best))

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 from ..engine.core import Core
 from ..engine.options import EngineOptions
-from ..engine.request import Guide, Listener, TokenRequest, Update
+from ..engine.request import Listener, TokenRequest, Update
 from ..errors import NInferError, RequestError
 from ..weights.source import open_source
 from .checkpoint import read_text, read_text_files
 from .defaults import ModelDefaults
 from .exchange import Exchange
-from .grammar import Guides
+from .grammar import Guides, TurnGuide
 from .prompt import Prompt, Prompter
 from .relay import Relay
 from .reply import Delta
@@ -141,7 +141,7 @@ class ChatService:
             max_context=self.core.max_context,
         )
 
-    def _guide(self, exchange: Exchange) -> Future[Guide | None]:
+    def _guide(self, exchange: Exchange) -> Future[TurnGuide | None]:
         if exchange.is_free:
             return _finished(None)
         try:

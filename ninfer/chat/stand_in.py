@@ -39,18 +39,19 @@ TEMPLATE = r"""
 {%- endif %}
 {%- for message in messages %}
     {{- '<|im_start|>' ~ message.role ~ '\n' }}
-    {%- if message.reasoning_content and preserve_thinking is not false %}
+    {%- if message.role == 'assistant' and preserve_thinking is not false %}
         {{- '<think>\n' ~ message.reasoning_content ~ '\n</think>\n\n' }}
     {%- endif %}
     {{- message.content }}
     {%- for call in message.tool_calls %}
-        {{- '<tool_call>' ~ call.function | tojson ~ '</tool_call>' }}
+        {{- '\n' if message.content or not loop.first }}
+        {{- '<tool_call>\n' ~ call.function | tojson ~ '\n</tool_call>' }}
     {%- endfor %}
     {{- '<|im_end|>\n' }}
 {%- endfor %}
-{{- '<|im_start|>assistant\n<think>\n' }}
-{%- if enable_thinking is false %}
-    {{- '\n</think>\n\n' }}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>\n' }}
+    {{- '\n</think>\n\n' if enable_thinking is false }}
 {%- endif %}
 """
 

@@ -79,12 +79,12 @@ class Template:
         query, thought = {"role": "user", "content": "probe-user"}, "probe-reasoning"
         turn = {"role": "assistant", "content": "probe-assistant", "reasoning_content": thought}
         try:
-            asked, bare = self._text([query], switches), self._text([query], switches, opens_reply=False)
             answered = self._text([query, turn], switches, opens_reply=False).partition(turn["content"])[0]
             followed = self._text([query, turn, query], switches)
+            bare = self._text([query, turn, query], switches, opens_reply=False)
         except RequestError:
             return "", False
-        opening = asked[len(bare) :] if asked.startswith(bare) else ""
+        opening = followed[len(bare) :] if followed.startswith(bare) else ""
         return opening, not followed.startswith(answered) or (THINK in opening and thought not in followed)
 
     def _shows_last(self, *roles: str) -> bool:

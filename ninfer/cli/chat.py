@@ -97,8 +97,9 @@ def _show_ending(reply: Reply) -> None:
 
 def _summary(reply: Reply) -> str:
     drafts = f"drafts: {reply.draft_n_accepted} of {reply.draft_n} accepted; " if reply.draft_n else ""
+    cached = f"{reply.cached_tokens} cached, " if reply.cached_tokens else ""
     return (
-        f"prompt: {len(reply.prompt_ids)} tokens at {reply.prompt_rate:.1f} tok/s; "
+        f"prompt: {cached}{len(reply.prompt_ids) - reply.cached_tokens} tokens at {reply.prompt_rate:.1f} tok/s; "
         f"output: {len(reply.output_ids)} tokens at {reply.decode_rate:.1f} tok/s; "
         f"{drafts}finish: {reply.finish_reason}"
     )

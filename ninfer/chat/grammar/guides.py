@@ -4,7 +4,6 @@ import threading
 
 from llguidance import LLMatcher
 
-from ...engine.request import Guide
 from ...errors import RequestError
 from ..request import Constraint
 from ..tokenizer import Tokenizer
@@ -27,7 +26,7 @@ class Guides:
         self._prepared: tuple[Vocabulary, Matchers] | None = None
         self._lock = threading.Lock()
 
-    def build(self, wishes: Wishes) -> Guide | None:
+    def build(self, wishes: Wishes) -> TurnGuide | None:
         """None if nothing is restricted. Raises RequestError for what cannot be enforced."""
         tools = callable_tools(wishes)
         call_format = wishes.call_format if self._has_call_tokens else None

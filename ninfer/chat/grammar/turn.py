@@ -6,6 +6,7 @@ inside of a call go through llguidance, so reasoning and free text cost no mask 
 
 import enum
 import math
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,8 +18,10 @@ from .endings import is_begun, tail_of
 from .lark import UnusableError
 from .vocabulary import Mask, Vocabulary
 from .wishes import Wishes
+from .xml_calls import END_OF_CALL
 
 _FRAMING_NEWLINES = 2
+_END_OF_CALL = END_OF_CALL.encode()
 
 
 class Phase(enum.Enum):
@@ -40,6 +43,7 @@ class _State(NamedTuple):
     missing_bytes: int = 0  # of the reasoning's last character
     wrapped: int = 0  # tokens of the wrap-up
     tail: bytes = b""  # of a call in the XML form
+    latest: bytes = b""  # the same, as long as _END_OF_CALL
     matcher: LLMatcher | None = None  # the one part that changes in place
 
 
@@ -50,6 +54,7 @@ class TurnGuide:
         """`call` is None if no tool can be called. Both matchers become the guide's own."""
         self._vocabulary = vocabulary
         self._call = call
+        self._lock = threading.Lock()  # a round that was queued ahead may ask for masks after the reply has ended
         self._calls_in_xml = wishes.call_format == "xml"
         self._call_required = wishes.tool_choice.mode == "required"
         self._answer = None if self._call_required else answer
@@ -67,6 +72,25 @@ class TurnGuide:
             self._state = _State(Phase.GAP if self._bound else Phase.TEXT, thinking=False)
 
     def fill_masks(self, drafts: Sequence[int], masks: Mask) -> int:
+        with self._lock:
+            return self._fill_masks(drafts, masks)
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        with self._lock:
+            for token in tokens:
+                self._state = self._after(self._state, token, {})
+
+    def answer_is_whole(self, output: Sequence[int]) -> bool:
+        """Whether a constrained answer could have ended where a limit cut it. `output` is all that was drawn."""
+        try:
+            self.advance(output[self._state.tokens :])  # the engine keeps the last tokens to itself
+        except RequestError:
+            return False
+        with self._lock:
+            is_answer = self._state.phase in (Phase.ANSWER, Phase.GAP)
+            return is_answer and self._answer is not None and self._answer.is_accepting()
+
+    def _fill_masks(self, drafts: Sequence[int], masks: Mask) -> int:
         state, written, words = self._state, 0, len(self._vocabulary.everything)
         consumed: dict[LLMatcher, int] = {}
         for row, draft in enumerate([*drafts, None]):
@@ -85,10 +109,6 @@ class TurnGuide:
             self._check(matcher)
         return written
 
-    def advance(self, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            self._state = self._after(self._state, token, {})
-
     def _mask(self, state: _State) -> Mask | None:
         """None allows everything."""
         vocabulary = self._vocabulary
@@ -106,7 +126,7 @@ class TurnGuide:
         if state.phase is Phase.ANSWER:
             mask = self._matching(state.matcher) & vocabulary.untagged
             return self._with_stops(mask, state) if state.matcher.is_accepting() else mask
-        if state.matcher.is_accepting():
+        if _call_is_whole(state):
             return self._only(vocabulary.end_call)
         mask = self._matching(state.matcher)
         if is_begun(state.tail) and not (mask & vocabulary.newlines[1]).any():  # a raw value could take a newline
@@ -171,10 +191,12 @@ class TurnGuide:
         if token in vocabulary.stop_tokens or phase is Phase.OVER:
             return state._replace(phase=Phase.OVER)
         if state.matcher:
-            if phase is Phase.CALL and state.matcher.is_accepting():
+            if phase is Phase.CALL and _call_is_whole(state):
                 return self._after_call(state)
             if phase is Phase.CALL and self._calls_in_xml:
-                state = state._replace(tail=tail_of(state.tail + vocabulary.texts[token]))
+                text = vocabulary.texts[token]
+                latest = (state.latest + text)[-len(_END_OF_CALL) :]
+                state = state._replace(tail=tail_of(state.tail + text), latest=latest)
             return self._feed(state, token, consumed)
         if first and self._may_open_reasoning and token == vocabulary.think:
             return state._replace(phase=Phase.THINKING, thinking=True)
@@ -194,7 +216,7 @@ class TurnGuide:
         return state
 
     def _after_call(self, state: _State) -> _State:
-        state = state._replace(calls=state.calls + 1, matcher=None)
+        state = state._replace(calls=state.calls + 1, matcher=None, latest=b"")
         if not self._parallel:
             return state._replace(phase=Phase.OVER)
         if self._bound:
@@ -215,6 +237,11 @@ class TurnGuide:
             field = self._answer_field if matcher is self._answer else "tools"
             cause = UnusableError.from_complaint(matcher.get_error())
             raise RequestError(f"{field} could not be enforced to the end: {cause}", field, "invalid_grammar")
+
+
+def _call_is_whole(state: _State) -> bool:
+    assert state.matcher is not None
+    return state.latest == _END_OF_CALL or state.matcher.is_accepting()
 
 
 def _allows(mask: Mask, token: int) -> bool:

@@ -9,6 +9,7 @@ lexemes, one for when another parameter comes and one for when it is the last.
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from ..schema import kind_of
 from . import json_schema, lark
@@ -16,6 +17,7 @@ from .formats import FORMATS
 from .lark import ANY, ANY_BYTES, UnusableError, literal, one_of
 from .parameters import Case, Parameter, enums_of, kinds_of
 
+END_OF_CALL = "</parameter>\n</function>\n"
 _NEXT_TAGS = {"more": '"<parameter="', "last": '"</function>"'}
 
 # QUICK matches nothing that the value beside it does not. It is there because llguidance can prove that plain text
@@ -66,9 +68,7 @@ def call_rules(rule: str, name: str, parameters: Sequence[Parameter] | None) -> 
     # The number after :: has a bit for each parameter that has come.
     keys = []
     for bit, parameter in enumerate(parameters):
-        if not re.fullmatch(r"[^<>\n]+", parameter.name) or parameter.name != parameter.name.strip():
-            raise UnusableError(f"the name {parameter.name[:100]!r} cannot be written in a call", "unsupported")
-        value, key = f"{rule}_{bit}", literal(f"{parameter.name}>\n")
+        value, key = f"{rule}_{bit}", _key(parameter.name)
         keys.append(f"{key} {value}::set_bit({bit}) %if bit_clear({bit})")
         yield (
             f"{value}::_ : {value}_more {rule}_next::_ %if not(is_ones([0:{len(parameters)}]))"
@@ -77,6 +77,24 @@ def call_rules(rule: str, name: str, parameters: Sequence[Parameter] | None) -> 
         yield from _value_rules(value, parameter)
     if keys:
         yield f"{rule}_next::_ : {' | '.join(keys)}"
+
+
+def lark_call_rules(rule: str, name: str, parameter: str, definition: str) -> Iterator[str]:
+    """A call whose one value is in the caller's own Lark.
+
+    The lexer never backs up, so the value's last lexeme may take the newline before the closing tags. If it can take
+    the tags too, the matcher never accepts, and the guide ends the call at END_OF_CALL.
+    """
+    head = literal(f"\n<function={name}>\n<parameter=")
+    endings = one_of(literal(f"\n{END_OF_CALL}"), literal(END_OF_CALL))
+    yield f"{rule}: {head} {_key(parameter)} {rule}_value {endings}"
+    yield f"{rule}_value: %lark {{\n{definition}\n}}"
+
+
+def _key(name: str) -> str:
+    if not re.fullmatch(r"[^<>\n]+", name) or name != name.strip():
+        raise UnusableError(f"the name {name[:100]!r} cannot be written in a call", "unsupported")
+    return literal(f"{name}>\n")
 
 
 def _value_rules(rule: str, parameter: Parameter) -> Iterator[str]:
@@ -140,8 +158,15 @@ def _count(case: Case) -> str:
     return f"{{{least},{most}}}"
 
 
-def _search(pattern: str) -> str:
-    """A schema's pattern may match anywhere in a string, unless it is anchored."""
+class Branch(NamedTuple):
+    """One of a pattern's outermost alternatives, apart from its anchors."""
+
+    starts: bool
+    text: str
+    ends: bool
+
+
+def branches_of(pattern: str) -> Iterator[Branch]:
     branches: list[list[str]] = [[]]
     depth = 0
     for piece in _PIECES.findall(pattern):
@@ -150,11 +175,17 @@ def _search(pattern: str) -> str:
             branches.append([])
         else:
             branches[-1].append(piece)
-    return one_of(*map(_search_branch, branches))
+    for pieces in branches:
+        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
+        yield Branch(starts, "".join(pieces[starts : len(pieces) - ends]), ends)
 
 
-def _search_branch(pieces: list[str]) -> str:
-    starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-    middle = "".join(pieces[starts : len(pieces) - ends])
-    # One regex, so that llguidance refuses an anchor inside a group instead of taking it for the regex's own.
-    return lark.regex(f"{'' if starts else '(?s:.*)'}(?:{middle}){'' if ends else '(?s:.*)'}")
+def _search(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, unless it is anchored."""
+    # One regex a branch, so that llguidance refuses an anchor inside a group instead of taking it for the regex's own.
+    return one_of(
+        *(
+            lark.regex(f"{'' if starts else '(?s:.*)'}(?:{text}){'' if ends else '(?s:.*)'}")
+            for starts, text, ends in branches_of(pattern)
+        )
+    )
