@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_SLICE_SECONDS = 0.0005
+_SLICE_SECONDS = 0.001
 _HANDOVER_SECONDS = 0.00002
 _TURNS_PER_TOKEN = 3  # of the loop, from an update of the engine's to its bytes on a socket
 
@@ -25,7 +25,7 @@ async def collect(items: Iterable[T]) -> list[T]:
 
 
 async def _give_way() -> None:
-    """A timer of the loop's would wait a whole millisecond, and so triple the time that the work takes."""
+    """A timer of the loop's would wait a whole millisecond, and so double the time that the work takes."""
     time.sleep(_HANDOVER_SECONDS)  # lets the engine's thread take the interpreter lock, if it is waiting for it
     for _ in range(_TURNS_PER_TOKEN):
         await asyncio.sleep(0)

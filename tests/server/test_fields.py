@@ -24,7 +24,7 @@ def test_long_work_lets_other_tasks_run_between_its_steps():
 
     def steps():
         for number in range(3):
-            time.sleep(0.001)
+            time.sleep(0.002)
             order.append("work")
             yield number
 

@@ -5,7 +5,6 @@ replaced or left out. It is refused only before the first answer, when there is 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from ..fields import Fields
@@ -16,14 +15,16 @@ from .tools import Toolbox
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
-@dataclass
 class _Turn:
-    role: str
-    texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    has_results: bool = False
-    marked: bool = False  # by a cache hint outside the results
+    __slots__ = ("calls", "has_results", "marked", "role", "texts", "thoughts")
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+        self.texts: list[str] = []
+        self.thoughts: list[str] = []
+        self.calls: list[dict[str, Any]] = []
+        self.has_results = False
+        self.marked = False  # by a cache hint outside the results
 
 
 class History:
@@ -88,9 +89,10 @@ class History:
 
     def _add_result(self, block: Fields) -> Iterator[None]:
         """A turn's results go before its text."""
-        parts: list[str | dict[str, str]] = []
+        text = block.raw("content")
+        parts: list[str | dict[str, str]] = [text, "\n"] if isinstance(text, str) else []
         marked = is_marked(block.values)
-        for part in _blocks(block, "content"):
+        for part in () if parts else _blocks(block, "content"):
             is_reference = part.raw("type") == "tool_reference"
             parts += [
                 self._toolbox.introduce(part.required("tool_name", str)) if is_reference else self._text(part),
@@ -120,7 +122,7 @@ class History:
     def _end_turn(self) -> None:
         turn = self._turn
         message: dict[str, Any] = {"role": turn.role, "content": _joined(turn.texts)}
-        if reasoning := _joined(turn.thoughts):
+        if turn.thoughts and (reasoning := _joined(turn.thoughts)):
             message["reasoning_content"] = reasoning
         if turn.calls:
             message["tool_calls"] = turn.calls
@@ -139,7 +141,7 @@ def _blocks(owner: Fields, name: str) -> Iterator[Fields]:
     value = owner.raw(name)
     if isinstance(value, str):
         return iter([Fields({"type": "text", "text": value}, name, owner)])
-    if not isinstance(value, list | None):
+    if value is not None and not isinstance(value, list):
         raise owner.must_be(name, "a string or a list of blocks")
     return owner.children(name)
 
