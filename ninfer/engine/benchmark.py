@@ -134,7 +134,7 @@ class Benchmark:
         if not device.is_gpu:
             return None
         used = device.total_bytes - self._core.inspect(lambda _: device.free_bytes())
-        return used - plan.weights - plan.kv - plan.state
+        return used - plan.weights - plan.kv - plan.state - plan.checkpoints
 
     def time_rounds(self, lanes: int, context: int, rounds: int, guides: Sequence[Guide | None] = ()) -> Timed:
         """The warm-up and the runs are successive stretches of one generation, so that prompts are read only once.

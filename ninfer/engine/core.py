@@ -7,10 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
-from typing import Self, TypeVar
+from typing import Literal, Self, TypeVar
 
+from ..cache.stats import CacheStats
+from ..cache.tree import Tier
 from ..errors import DeviceError, NInferError, OverloadedError
 from ..weights.source import Source
+from .caching import Caching
 from .job import Job
 from .options import EngineOptions
 from .policy import AdaptivePolicy
@@ -35,19 +38,24 @@ class Core:
     """Serves token requests from one model on one device. Tokens from `token_count` up are never drawn."""
 
     def __init__(self, source: Source, options: EngineOptions, *, token_count: int | None = None) -> None:
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None ends the thread
+        self._caching: Caching | None = None
         self.device = open_device(options)
         try:
             self.plan, self._workspace = load_model(self.device, source, options, token_count)
             self._runner = Runner(self._workspace, capture=options.cuda_graph)
             self._runner.warm_up()
-            self._scheduler = Scheduler(self.plan.limits, self._policy())
+            policy = self._policy()
+            if self.plan.reuses:
+                self._caching = Caching(source, options, self._workspace, self._runner.settle, self._inbox.put)
+            self._scheduler = Scheduler(self.plan.limits, policy, self._caching.reuse if self._caching else None)
         except BaseException:
             self.device.close()
             raise
         self.max_context = self.plan.limits.context
         self.token_count = self._workspace.lanes.counts.shape[1]
         self._max_pending = options.max_pending_requests
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None ends the thread
+        self._when_quiet: list[Callable[[], None]] = []  # to run once no copy is under way
         self._lock = threading.Lock()  # guards the two below
         self._unfinished: set[Job] = set()
         self._refusal: str | None = None
@@ -68,7 +76,7 @@ class Core:
 
     def submit(self, request: TokenRequest, listener: Listener) -> Ticket:
         """Unless this raises, the listener gets exactly one update with `finish`."""
-        job = Job.checked(request, listener, self.token_count, self.max_context)
+        job = Job.checked(request, listener, self.token_count, self.max_context, reuse=self.plan.reuses)
         with self._lock:
             if self._max_pending is not None and len(self._unfinished) >= self.plan.limits.lanes + self._max_pending:
                 raise OverloadedError("Every lane and every place in the queue is taken. Try again later.")
@@ -78,20 +86,27 @@ class Core:
 
     def inspect(self, function: Callable[[Workspace], T]) -> T:
         """Runs `function` between two steps on the engine's thread, the only one that may use the device."""
-        result: Future[T] = Future()
+        return self._call(partial(function, self._workspace))
 
-        def run() -> None:
-            try:
-                result.set_result(function(self._workspace))
-            except Exception as error:
-                result.set_exception(error)
+    def cache_stats(self) -> CacheStats:
+        """A snapshot that does not wait for the engine's thread."""
+        stats, pages = self._caching.stats() if self._caching else CacheStats(), self._scheduler.pages
+        stats.pauses = self._scheduler.pauses
+        stats.running_bytes = (pages.most - pages.spare) * self._workspace.pages.block_bytes
+        return stats
 
-        with self._lock:
-            self._post(run)
-        return result.result()
+    def flush_cache(self) -> None:
+        """Waits until the lower tiers have every checkpoint that they will take."""
+        self._call(lambda: None, when_quiet=True)
+
+    def demote_cache(self, tier: Tier | Literal["host", "disk"]) -> None:
+        """Flushes, and then drops whatever is idle above the tier. For benchmarks and tests."""
+        if not self._caching or Tier(tier) not in self._caching.tiers.lower:
+            raise ValueError(f"the cache has no {tier} tier")
+        self._call(partial(self._caching.tiers.drop_above, Tier(tier)), when_quiet=True)
 
     def close(self) -> None:
-        """Cancels every request and frees the device."""
+        """Cancels every request, completes the disk cache, and frees the device."""
         with self._lock:
             self._refusal = self._refusal or "the engine is closed"
             self._inbox.put(None)
@@ -108,6 +123,19 @@ class Core:
         limits = self.plan.limits
         return AdaptivePolicy(limits, self._runner.measure_rounds()) if len(limits.kinds) > 1 else None
 
+    def _call(self, function: Callable[[], T], *, when_quiet: bool = False) -> T:
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(function())
+            except Exception as error:
+                result.set_exception(error)
+
+        with self._lock:
+            self._post(partial(self._when_quiet.append, run) if when_quiet else run)
+        return result.result()
+
     def _post(self, command: Callable[[], None]) -> None:
         if self._refusal:
             raise DeviceError(self._refusal)
@@ -118,8 +146,10 @@ class Core:
     def _serve(self) -> None:
         failure = None
         try:
-            while self._obey(wait=not self._runner.steps_in_flight and not self._unfinished):
-                self._turn()
+            is_idle = True
+            while self._obey(wait=is_idle):
+                is_idle = not self._turn()
+            self._wind_down()
         except Exception as error:
             self._runner.guidance.abort()
             failure = DeviceError(f"the engine has failed: {error}")
@@ -128,9 +158,29 @@ class Core:
                 self._refusal = str(failure)
         for job in list(self._unfinished):
             self._deliver(job, job.abort("error" if failure else "cancelled", failure))
+        if self._caching:
+            self._caching.close()
         while not self._inbox.empty():  # no caller of inspect() is left waiting
             self._obey(wait=False)
+        self._run_waiting()
         self.device.close()
+
+    def _wind_down(self) -> None:
+        for job in list(self._unfinished):
+            self._cancel(job)
+        while self._caching and Tier.DISK in self._caching.tiers.lower and not self._flush():
+            self._obey(wait=True)
+
+    def _flush(self) -> bool:
+        """True once nothing is left to write."""
+        if not self._caching:
+            return True
+        self._caching.tiers.write_behind()
+        return self._caching.tiers.is_quiet
+
+    def _run_waiting(self) -> None:
+        while self._when_quiet:
+            self._when_quiet.pop(0)()
 
     def _obey(self, *, wait: bool) -> bool:
         """Carries out what other threads have asked for. False means that it is time to end."""
@@ -142,15 +192,22 @@ class Core:
             wait = False
         return True
 
-    def _turn(self) -> None:
+    def _turn(self) -> bool:
+        """False means that nothing can happen until the inbox has something."""
+        if self._when_quiet and self._flush():
+            self._run_waiting()
         while self._runner.has_room and (step := self._scheduler.next_step()):
             self._runner.launch(step)
+            self._scheduler.launched(step)
         if self._runner.guidance.owes_masks:
             while self._runner.steps_in_flight > 1:
                 self._complete_step()
             self._runner.guidance.answer()
         elif self._runner.steps_in_flight:
             self._complete_step()
+        else:
+            return False
+        return True
 
     def _complete_step(self) -> None:
         for job, update in self._scheduler.complete(*self._runner.collect()):

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend.operands import MOST_ODDS
+from ..backend.operands import MOST_ODDS, MOST_STOPS
+from ..cache.path import Path
 from ..errors import NInferError, RequestError
 from .request import Finish, Guide, Listener, Odds, Sampling, TokenRequest, Update
 
@@ -27,14 +28,23 @@ class Job:
     top_logprobs: int | None = None
     priority: int = 0
     reports_progress: bool = False
+    boundaries: Sequence[int] = ()
+    hints: Sequence[int] = ()
+    _path: Path | None = None  # of the prompt, and of as much of the output as was asked for
     output: list[int] = field(default_factory=list)
+    cached: int = 0
+    _has_started: bool = False
+    _has_finished: bool = False
     _failure: NInferError | None = None  # its guide's
     _admitted_at: float | None = None
     _first_token_at: float | None = None
     _latest_token_at: float = 0.0
 
     @classmethod
-    def checked(cls, request: TokenRequest, listener: Listener, token_count: int, context: int) -> "Job":
+    def checked(
+        cls, request: TokenRequest, listener: Listener, token_count: int, context: int, *, reuse: bool = False
+    ) -> "Job":
+        """Runs on the caller's thread, so that the engine's does not have to hash the prompt."""
         prompt = np.asarray(request.prompt)
         if not prompt.size:
             raise RequestError("The prompt is empty.", "prompt")
@@ -56,7 +66,12 @@ class Job:
         if not 0 <= (request.top_logprobs or 0) <= MOST_ODDS:
             raise RequestError(f"top_logprobs must be from 0 to {MOST_ODDS}.", "top_logprobs")
         wishes = request.guide, request.top_logprobs, request.priority, request.reports_progress
-        return cls(prompt.astype(np.int32), request.sampling, max_tokens, request.stop_tokens, listener, *wishes)
+        job = cls(prompt.astype(np.int32), request.sampling, max_tokens, request.stop_tokens, listener, *wishes)
+        if reuse:
+            job.boundaries = sorted(position for position in request.boundaries if 0 < position <= len(prompt))
+            job.hints = [position for position in request.hints if 0 < position <= len(prompt)]
+            job._path = Path.of(job.prompt, request.cache_salt)
+        return job
 
     @property
     def length(self) -> int:
@@ -67,12 +82,32 @@ class Job:
         """Reading a prompt ends in a draw, even if nobody wants the token."""
         return len(self.prompt) + max(self.max_tokens, 1)
 
+    @property
+    def device_stops(self) -> list[int]:
+        """The stop tokens that the device itself heeds. After any other, the rounds in flight go on."""
+        return sorted(token for token in self.stop_tokens if 0 <= token < 2**31)[:MOST_STOPS]
+
+    @property
+    def has_ended_on_device(self) -> bool:
+        return self._has_finished and (len(self.output) == self.max_tokens or self.output[-1] in self.device_stops)
+
+    def path_to(self, position: int) -> Path:
+        assert self._path is not None, "the job was not prepared for reuse"
+        if position > len(self._path):
+            self._path = self._path.extended(self.output[len(self._path) - len(self.prompt) :])
+        return self._path if position == len(self._path) else self._path.prefix(position)
+
+    def note_start(self, position: int) -> None:
+        """What a job finds after a pause is its own work, and does not count."""
+        if not self._has_started:
+            self.cached, self._has_started = position, True
+
     def note_admission(self) -> None:
         self._admitted_at = self._admitted_at or time.perf_counter()
 
     def progress(self, prompt_read: int) -> Update:
         assert self._admitted_at, "the job has not started"
-        return Update([], time.perf_counter() - self._admitted_at, 0.0, prompt_read=prompt_read)
+        return Update([], time.perf_counter() - self._admitted_at, 0.0, prompt_read=prompt_read, cached=self.cached)
 
     def fill_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> int:
         """As its guide's, if it has one. A failure ends the job with the step's draw, which is not passed on."""
@@ -94,14 +129,15 @@ class Job:
                 break
         self.output += kept
         finish: Finish | None = "stop" if stopped else "length" if len(self.output) == self.max_tokens else None
+        self._has_finished = finish is not None
         if self.guide and not finish:
             with self._catching_failure():
                 self.guide.advance(kept)
         accepted = min(len(tokens) - 1, len(kept))
-        return Update(kept, *self._seconds(), finish, None, drafted, accepted, odds[: len(kept)])
+        return Update(kept, *self._seconds(), finish, None, drafted, accepted, odds[: len(kept)], cached=self.cached)
 
     def abort(self, finish: Finish, error: NInferError | None = None) -> Update:
-        return Update([], *self._seconds(), finish, error)
+        return Update([], *self._seconds(), finish, error, cached=self.cached)
 
     @contextmanager
     def _catching_failure(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from .options import EngineOptions
 from .scheduler import Limits
 from .shapes import decode_shapes
 from .speculation import NO_DRAFTS, Strategy
-from .workspace import Workspace
+from .workspace import Workspace, lay_out_state
 
 _GPU_CHUNKS = (4096, 2048, 1024, 512, 256)  # the first that fits is taken
 _CPU_CHUNKS = (512, 256, 128)
@@ -20,6 +20,10 @@ _SHORTEST_AUTOMATIC_CONTEXT = 4096
 _LARGEST_CUDA_CONTEXT = 768 << 20
 _DRIVER_GROWTH = 256 << 20  # for graphs, and for kernels, which are loaded on first use
 _GRAPH_BYTES = 2 << 20  # a further allowance for each graph of a round with drafts
+# What the prefix cache is given if memory is plentiful.
+_LEAST_CACHED_TOKENS = 32768
+_CACHED_CONTEXTS = 2
+_CHECKPOINTS_PER_LANE, _IDLE_CHECKPOINTS = 4, 16
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,14 @@ class Plan:
     streamed_weights: int  # what every step reads
     kv: int
     state: int
+    checkpoints: int  # what the pool has beyond `kv`
     buffers: int
     drafts: str  # the strategy, in words
+    reuses: bool  # whether there is a prefix cache
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.state + self.checkpoints + self.buffers
 
     def describe(self) -> list[str]:
         limits = self.limits
@@ -42,10 +52,14 @@ class Plan:
             ("weights", self.weights, formats),
             ("KV cache", self.kv, f"{limits.pages * PAGE_TOKENS:,} tokens, at most {limits.context:,} a request"),
             ("state", self.state, f"{limits.lanes} lane{'s' * (limits.lanes > 1)}"),
+            *[("reuse", self.checkpoints, "for checkpoints, which also fill the idle KV cache")] * self.reuses,
             ("buffers", self.buffers, f"prefill in chunks of {limits.chunk:,}"),
         ]
-        sizes = [f"  {name:<8} {size_text(nbytes):>10}  {note}" for name, nbytes, note in rows]
-        return [*sizes, f"  drafts   {self.drafts}"]
+        return [*(report_line(*row) for row in rows), f"  drafts   {self.drafts}"]
+
+
+def report_line(name: str, nbytes: int, note: str) -> str:
+    return f"  {name:<8} {size_text(nbytes):>10}  {note}"
 
 
 def size_text(nbytes: int) -> str:
@@ -59,13 +73,22 @@ def plan_memory(
     device, weights = loader.arena.device, loader.arena.nbytes
     usable = _usable_bytes(device, options)
     speculation, overhang = strategy.speculation, strategy.speculation.width - 1
+    layout = lay_out_state(model, speculation)
+    block_bytes, state = layout.pages.block_bytes, options.max_concurrency * layout.slots.block_bytes
+    reuses = options.prefix_reuse and block_bytes > 0  # checkpoints are kept in pages
     context, fewest_pages, most_pages = _wishes(model, options, overhang)
+    fewest_blocks = fewest_pages
+    if options.context_capacity is not None:
+        fewest_blocks = _blocks_in(options, block_bytes, state, overhang)
+        fewest_blocks = fewest_blocks if reuses else min(fewest_blocks, most_pages)
+        fewest_pages = min(fewest_pages, fewest_blocks)
     automatic = _GPU_CHUNKS if device.is_gpu else _CPU_CHUNKS
 
     for chunk in [options.prefill_chunk] if options.prefill_chunk else automatic:
         chunk = min(chunk, most_pages * PAGE_TOKENS)
         shared_chunk = min(chunk, automatic[0] // 4)
         limits = Limits(options.max_concurrency, context, fewest_pages, chunk, shared_chunk, strategy.kinds)
+        limits = replace(limits, cache_blocks=fewest_blocks - fewest_pages)
         least = Workspace(device, model, limits, token_count, speculation)
         graphs = sum(shape.width > 1 for shape in decode_shapes(limits)) if device.is_gpu else 0
         spare = usable - weights - least.arena.nbytes - graphs * _GRAPH_BYTES
@@ -78,13 +101,24 @@ def plan_memory(
             f"try {', '.join(_remedies(loader, options))}"
         )
 
-    pages = min(most_pages, fewest_pages + spare // max(least.pages.block_bytes, 1))
-    limits = replace(limits, pages=pages, context=min(context, pages * PAGE_TOKENS - overhang))
+    blocks = fewest_blocks + (0 if options.context_capacity else spare // max(block_bytes, 1))
+    pages, cache_blocks = min(most_pages, blocks), 0
+    if reuses:
+        checkpoint_blocks = 1 + -(-sum(size for _, size in layout.settled_parts) // block_bytes)
+        # Lanes pause when their pages run out, and the one that does needs room for its checkpoint just then.
+        one_context = max(fewest_pages, pages_for(context + overhang))
+        pages = min(pages, max(one_context, blocks - checkpoint_blocks))
+        cache_blocks = blocks - pages
+        if options.context_capacity is None:
+            share = cache_blocks if device.is_gpu else max(cache_blocks // 2, min(cache_blocks, checkpoint_blocks))
+            cache_blocks = min(share, _wished_cache_blocks(options, context, pages, checkpoint_blocks))
+    context = min(context, pages * PAGE_TOKENS - overhang)
+    limits = replace(limits, pages=pages, cache_blocks=cache_blocks, context=context)
     workspace = least if limits == least.limits else Workspace(device, model, limits, token_count, speculation)
-    kv, state = pages * workspace.pages.block_bytes, limits.lanes * workspace.slots.block_bytes
-    buffers = workspace.arena.nbytes - kv - state
+    sizes = pages * block_bytes, state, cache_blocks * block_bytes
+    buffers = workspace.arena.nbytes - sum(sizes)
     formats = dict(loader.bytes_by_format)
-    return Plan(limits, weights, formats, model.streamed_bytes, kv, state, buffers, strategy.describe()), workspace
+    return Plan(limits, weights, formats, model.streamed_bytes, *sizes, buffers, strategy.describe(), reuses), workspace
 
 
 def _usable_bytes(device: Device, options: EngineOptions) -> int:
@@ -111,6 +145,27 @@ def _wishes(model: Decoder, options: EngineOptions, overhang: int) -> tuple[int,
     return context, pages, pages
 
 
+def _blocks_in(options: EngineOptions, block_bytes: int, state: int, overhang: int) -> int:
+    """What --context-capacity leaves for the pool, after the lanes' fixed state."""
+    assert options.context_capacity is not None
+    needed = state + block_bytes * pages_for((options.max_context or PAGE_TOKENS) + overhang)
+    if options.context_capacity < needed:
+        raise RequestError(
+            f"--context-capacity {size_text(options.context_capacity)} is less than the {size_text(needed)} that the "
+            f"lanes' state and {'--max-context' if options.max_context else 'a short request'} need",
+            "context_capacity",
+        )
+    return (options.context_capacity - state) // max(block_bytes, 1)
+
+
+def _wished_cache_blocks(options: EngineOptions, context: int, pages: int, checkpoint_blocks: int) -> int:
+    checkpoints = _CHECKPOINTS_PER_LANE * options.max_concurrency
+    if options.kv_capacity is not None:
+        return max(pages_for(options.kv_capacity) - pages, 0) + checkpoints * checkpoint_blocks
+    checkpoints += _IDLE_CHECKPOINTS + context // options.checkpoint_interval
+    return pages_for(max(_CACHED_CONTEXTS * context, _LEAST_CACHED_TOKENS)) + checkpoints * checkpoint_blocks
+
+
 def _remedies(loader: Loader, options: EngineOptions) -> list[str]:
     mostly_bf16 = loader.bytes_by_format[Format.BF16] > loader.arena.nbytes / 2
     helps = {
@@ -118,6 +173,7 @@ def _remedies(loader: Loader, options: EngineOptions) -> list[str]:
         "--spec none": options.spec not in ("auto", "none"),
         "a smaller --max-context": True,
         "a smaller --kv-capacity": options.kv_capacity is not None,
+        "a smaller --context-capacity": options.context_capacity is not None,
         "a smaller --max-concurrency": options.max_concurrency > 1,
         "a smaller --prefill-chunk": options.prefill_chunk is not None,
         "a larger --vram-budget": options.vram_budget is not None,

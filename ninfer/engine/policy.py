@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 from ..models.speculation import LEAST_MATCH_ALONE, LEAST_MATCH_BESIDE_DRAFTER
 from .costs import RoundCosts
-from .scheduler import PLAIN, Lane, Limits, RoundKind
+from .lane import Lane
+from .scheduler import PLAIN, Limits, RoundKind
 from .shapes import Shape, decode_shape, decode_shapes, offered_kinds
 
 _MEMORY = 0.92  # what is left of a round's evidence after the next round

@@ -10,18 +10,21 @@ from functools import lru_cache
 import numpy as np
 
 from ..backend.device import Event
-from ..backend.operands import IN_PROMPT, LANE, MAX_WIDTH, OUTPUT_RING, SEQUENCE
+from ..backend.library import ffi
+from ..backend.operands import IN_PROMPT, LANE, MAX_WIDTH, MOST_STOPS, OUTPUT_RING, SEQUENCE
 from ..backend.program import Program
 from .guidance import Guidance
 from .job import Job
+from .lane import Lane
 from .request import Odds
-from .scheduler import Draw, Lane, Step
+from .scheduler import Draw, Step
 from .shapes import Shape, decode_shape, decode_shapes, prefill_shape, typical_prefill_shapes
 from .workspace import Workspace
 
 _KEPT_PREFILL_PROGRAMS = 64
 _MOST_IN_FLIGHT = 3
 _SHORTLIST_BATCH = 64  # generated tokens that the proposal head takes in at once
+_SHORTLIST_HISTORY = 16384  # cached tokens that it is shown again; it has mostly seen them before
 
 assert _MOST_IN_FLIGHT * MAX_WIDTH <= OUTPUT_RING, "a round would overwrite tokens that are still unread"
 
@@ -32,6 +35,7 @@ class Runner:
         self._workspace = workspace
         self._decode = {shape: self._finished(shape, capture) for shape in decode_shapes(workspace.limits)}
         self._prefill = lru_cache(_KEPT_PREFILL_PROGRAMS)(self._finished)
+        self._settling = workspace.record_settling().finish(workspace.scratch, capture=capture)
         self._outputs = workspace.lanes.outputs.host_array()
         self._rounds = workspace.lanes.rounds.host_array()
         self._copy_lengths = workspace.lanes.copy_lengths.host_array()
@@ -59,6 +63,7 @@ class Runner:
         programs = [*self._decode.values(), *map(self._prefill, typical_prefill_shapes(self._workspace.limits))]
         for program in programs if device.is_gpu else programs[:1]:
             program.run()
+        self._settling.run()
         device.synchronize()
 
     def measure_rounds(self) -> dict[Shape, float]:
@@ -76,8 +81,8 @@ class Runner:
         return dict(zip(shapes, map(Event.seconds_since, marks[1:], marks), strict=True))
 
     def launch(self, step: Step) -> None:
-        for slot, job in step.admissions:
-            self._admit(slot, job)
+        for admission in step.admissions:
+            self._admit(*admission)
         for slot, first, pages in step.new_pages:
             self._workspace.page_tables[slot][first : first + len(pages)].upload(pages)
         if step.spans != self._spans:
@@ -89,6 +94,16 @@ class Runner:
             start.record()
         program.run()
         self._in_flight.append((step, start, end.record()))
+
+    def settle(self, slot: int) -> None:
+        """Stops the slot's lane, and brings its accepted drafts into its state."""
+        workspace = self._workspace
+        if workspace.limits.width > 1:
+            sequence = np.zeros(1, SEQUENCE)
+            sequence["slot"], sequence["rows"] = slot, 1
+            workspace.settled_sequence.upload(sequence)
+            workspace.lanes.lanes[slot].view((1,), np.int32, ffi.offsetof("NinferLane", "limit")).upload([0])
+            self._settling.run()
 
     def collect(self) -> tuple[Step, list[Draw], float]:
         """Waits for the oldest step, and returns it with its draws and, if steps are timed, its seconds."""
@@ -128,13 +143,14 @@ class Runner:
             return self._decode[decode_shape(limits, len(step.spans), step.kind)]
         return self._prefill(prefill_shape(limits, sum(rows for _, rows in step.spans), len(step.spans)))
 
-    def _admit(self, slot: int, job: Job) -> None:
+    def _admit(self, slot: int, job: Job, start: int) -> None:
         lanes, sampling = self._workspace.lanes, job.sampling
         token_count = lanes.counts.shape[1]
         output = np.array(job.output, np.int32)  # a job that was paused has some
         lanes.histories[slot][: job.length].upload(np.concatenate([job.prompt, output]))
         if head := self._workspace.speculation.head:
-            head.include(job.prompt, self._workspace.scratch)
+            first = max(min(start, len(job.prompt)) - _SHORTLIST_HISTORY, 0)
+            head.include(job.prompt[first:], self._workspace.scratch)
         repeats_matter = sampling.repetition_penalty != 1
         if job.output or repeats_matter:
             counts = np.bincount(output, minlength=token_count)
@@ -146,7 +162,9 @@ class Runner:
             biases = np.zeros(token_count, np.float32)
             biases[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
             lanes.biases[slot].upload(biases)
+        stops = job.device_stops
         fields = vars(sampling) | {
+            "processed": start,
             "known": job.length,
             "limit": job.final_length,
             "seed": sampling.seed % 2**64,
@@ -154,6 +172,8 @@ class Runner:
             "repetition_penalty": sampling.repetition_penalty if repeats_matter else 0,
             "biased": bool(sampling.logit_bias),
             "odds": 0 if job.top_logprobs is None else 1 + job.top_logprobs,
+            "stop_count": len(stops),
+            "stops": stops + [0] * (MOST_STOPS - len(stops)),
         }
         lanes.lanes[slot].upload(np.array(tuple(fields.get(name, 0) for name in LANE.names or ()), LANE))
 

@@ -10,12 +10,15 @@ from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from ..cache.pool import PagePool, pages_for
+from ..cache.pool import BlockPool, LanePages, pages_for
 from .job import Job
+from .lane import Lane
 from .request import Odds, Update
+from .reuse import NoReuse
 
 _PRIORITY = attrgetter("priority")
 
@@ -32,34 +35,19 @@ PLAIN = RoundKind(1, 0)
 class Limits:
     lanes: int
     context: int  # tokens in one sequence, prompt and output
-    pages: int  # enough for one whole context and its drafts, so the oldest job can always finish
+    pages: int  # that lanes may hold: enough for one whole context and its drafts, so a job alone can always finish
     chunk: int  # rows in a prefill step
     shared_chunk: int  # the same while other lanes wait to decode
     kinds: tuple[RoundKind, ...] = (PLAIN,)  # of decode rounds
+    cache_blocks: int = 0  # more of the pool, for checkpoints alone. They also have the pages that no lane holds
 
     @property
     def width(self) -> int:
         return max(self.kinds).width
 
-
-@dataclass(eq=False)
-class Lane:
-    """One stay of a job in a slot. A job that is paused comes back in a new lane."""
-
-    job: Job
-    slot: int
-    known: int
-    processed: int = 0
-    unverified: int = 0  # drafts in flight: `known` and `processed` may be too low by this much
-    decoding: bool = False  # from its first draw on; a drafter has nothing to go by before that
-    copy_length: int = 0  # of the match that copy drafts would continue, when a step last completed
-    pages: list[int] = field(default_factory=list)
-    announced_pages: int = 0  # how many of them a step has put in the slot's page table
-
     @property
-    def unread(self) -> int:
-        """The rows to run before the next draw. There are none once the last draw is sure to be under way."""
-        return self.known - self.processed if self.known < self.job.final_length else 0
+    def blocks(self) -> int:
+        return self.pages + self.cache_blocks
 
 
 @dataclass
@@ -68,11 +56,12 @@ class Step:
 
     decode: bool
     kind: RoundKind = PLAIN  # a prefill has no drafts either
-    admissions: list[tuple[int, Job]] = field(default_factory=list)  # slot, and the job that starts in it
+    admissions: list[tuple[int, Job, int]] = field(default_factory=list)  # slot, its new job, and where that starts
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, index in its table, pages
     spans: list[tuple[int, int]] = field(default_factory=list)  # slot, and rows without the drafts
     draws: list[Lane] = field(default_factory=list)
     reports: list[tuple[Lane, int]] = field(default_factory=list)  # in mid-prompt, with how much of it is then read
+    marked: list[Lane] = field(default_factory=list)  # those that it brings to a checkpoint
 
 
 class Draw(NamedTuple):
@@ -92,33 +81,40 @@ class Policy(Protocol):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, policy: Policy | None = None) -> None:
+    def __init__(self, limits: Limits, policy: Policy | None = None, reuse: NoReuse | None = None) -> None:
         """A policy is needed if the limits leave a choice among kinds of round."""
         self.limits = limits
-        self.pool = PagePool(limits.pages)
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Lane] = {}  # oldest first
+        self.pauses = 0
+        self._reuse = reuse or NoReuse(LanePages(BlockPool(limits.blocks), limits.pages))
+        self.pages = self._reuse.pages
         self._policy = policy
         self._most_drafts = limits.width - 1
         self._free_slots = list(reversed(range(limits.lanes)))
         self._decode_is_due = False
+        self._refused_at: int | None = None  # `copies_done` at the last try to admit, unless something else is new
 
     def add(self, job: Job) -> None:
         insort_right(self.waiting, job, key=_PRIORITY)
+        self._reuse.expect(self.running.values(), [job])
+        self._refused_at = None
 
     def remove(self, job: Job) -> None:
         if lane := self.running.pop(job, None):
-            self._give_back_pages(lane)
-            self._free_slots.append(lane.slot)
+            if not lane.table.is_loading:  # or else it is vacated when the copy into it is done
+                self._vacate(lane)
         else:
             self.waiting.remove(job)
+            self._refused_at = None
 
     def next_step(self) -> Step | None:
-        """None when nothing can run until a step completes or a job arrives."""
-        self._grow()
-        self._admit()
-        decoding = [lane for lane in self.running.values() if lane.decoding and lane.unread]
-        reading = [lane for lane in self.running.values() if not lane.decoding]
+        """None when nothing can run until a step or a copy completes, or a job arrives."""
+        ready = self._grow()
+        if self.waiting and self._free_slots and self._refused_at != self._reuse.copies_done:
+            ready += self._admit()
+        decoding = [lane for lane in ready if lane.decoding]
+        reading = [lane for lane in ready if not lane.decoding]
         if decoding and (self._decode_is_due or not reading):
             self._decode_is_due = False
             step = Step(decode=True, kind=self._policy.choose(decoding) if self._policy else self.limits.kinds[0])
@@ -132,10 +128,18 @@ class Scheduler:
         step = Step(decode=False)
         room = self.limits.shared_chunk if decoding else self.limits.chunk
         for lane in sorted(reading, key=lambda lane: lane.unread):  # a short prompt does not wait for a long one
-            if rows := min(lane.unread, room):
+            if rows := min(self._reuse.rows_at_once(lane), room):
                 self._advance(step, lane, rows)
                 room -= rows
+                if any(position <= lane.processed for position in lane.marks):
+                    step.marked.append(lane)
         return step
+
+    def launched(self, step: Step) -> None:
+        """Must follow each step into the device's queue, before anything else is asked of the scheduler."""
+        for lane in step.marked:
+            self._reuse.pass_marks(lane)
+            self._refused_at = None
 
     def complete(self, step: Step, draws: Sequence[Draw], seconds: float = 0.0) -> list[tuple[Job, Update]]:
         """Steps complete in the order in which they were handed out."""
@@ -145,7 +149,7 @@ class Scheduler:
             (lane.job, lane.job.progress(read)) for lane, read in step.reports if self.running.get(lane.job) is lane
         ]
         for lane, draw in zip(step.draws, draws, strict=True):
-            if self.running.get(lane.job) is not lane:  # it stopped, was cancelled or was paused meanwhile
+            if self.running.get(lane.job) is not lane:  # it stopped or was cancelled meanwhile
                 continue
             lane.copy_length = draw.copy_length
             lane.unverified -= step.kind.width - 1
@@ -155,8 +159,6 @@ class Scheduler:
             updates.append((lane.job, update))
             if update.finish:
                 self.remove(lane.job)
-            elif not lane.unread:
-                self._give_back_pages(lane)
         return updates
 
     def _pages_at(self, job: Job, known: int) -> int:
@@ -164,37 +166,95 @@ class Scheduler:
         return pages_for(min(known, job.final_length) + self._most_drafts)
 
     def _will_grow(self, lane: Lane) -> bool:
-        return lane.unread > 0 and len(lane.pages) < self._pages_at(lane.job, lane.job.final_length)
+        return lane.unread > 0 and len(lane.table.pages) < self._pages_at(lane.job, lane.job.final_length)
 
-    def _grow(self) -> None:
-        """Gives each lane the pages for its next rows, at the expense of the youngest if need be."""
-        for lane in list(self.running.values()):
-            wanted = self._pages_at(lane.job, lane.known + lane.unverified) if lane.unread else 0
-            while len(lane.pages) < wanted and lane.job in self.running:
-                if self.pool.free:
-                    lane.pages += self.pool.take(1)
-                else:
-                    youngest = next(other.job for other in reversed(self.running.values()) if other.pages)
-                    self.remove(youngest)
-                    insort_left(self.waiting, youngest, key=_PRIORITY)
+    def _grow(self) -> list[Lane]:
+        """Gives each lane the pages for its next rows. Returns the lanes that can run them."""
+        while True:
+            for lane in [lane for lane in self.running.values() if lane.is_pausing and lane.is_at_rest]:
+                self._pause(lane)
+            active = [lane for lane in self.running.values() if lane.is_active]
+            ready = [lane for lane in active if self._extend(lane)]
+            if len(ready) == len(active) or not self._choose_to_pause(active):
+                return ready
 
-    def _admit(self) -> None:
-        while self.waiting and self._free_slots:
-            job = self.waiting[0]
+    def _missing_pages(self, lane: Lane) -> int:
+        return self._pages_at(lane.job, lane.known + lane.unverified) - len(lane.table.pages)
+
+    def _extend(self, lane: Lane) -> bool:
+        if (missing := self._missing_pages(lane)) <= 0:
+            return True
+        if missing > self.pages.spare or not self._reuse.make_room(missing):
+            return False
+        lane.table.pages += self.pages.take(missing)
+        return True
+
+    def _choose_to_pause(self, active: Sequence[Lane]) -> bool:
+        """Picks the lowest in priority, and of equals the youngest, unless waiting will bring the pages anyway."""
+        lanes = self.running.values()
+        is_one_leaving = len(lanes) + len(self._free_slots) < self.limits.lanes or any(
+            lane.is_pausing or not lane.unread for lane in lanes
+        )
+        if is_one_leaving or all(self._missing_pages(lane) <= self.pages.spare for lane in active):
+            return False
+        max(reversed(lanes), key=lambda lane: lane.job.priority).is_pausing = True
+        return True
+
+    def _pause(self, lane: Lane) -> None:
+        self.remove(lane.job)
+        insort_left(self.waiting, lane.job, key=_PRIORITY)
+        self.pauses += 1
+
+    def _vacate(self, lane: Lane) -> None:
+        self._reuse.leave(lane)
+        self._free_slots.append(lane.slot)
+        self._refused_at = None
+
+    def _admit(self) -> list[Lane]:
+        """Returns the new lanes that can run at once."""
+        admitted = []
+        following = 0  # jobs that wait for a lane to compute their prefix. Each keeps a slot from those behind it
+        while following < min(len(self.waiting), len(self._free_slots)):
+            job = self.waiting[following]
+            match = self._reuse.match(job)
+            if self._reuse.should_follow(self.running.values(), job, match):
+                following += 1
+                continue
+            lane = Lane(job, self._free_slots[-1], known=job.length, processed=match.position, start=match.position)
             wanted = self._pages_at(job, job.length + 2 * self._most_drafts)  # its first rounds run unverified
             # A page is left for each lane that will want one, or a job that was just paused would be back at once.
-            if wanted + sum(map(self._will_grow, self.running.values())) > self.pool.free:
-                return
-            pages = self.pool.take(wanted)
-            self.running[self.waiting.popleft()] = Lane(job, self._free_slots.pop(), known=job.length, pages=pages)
+            reserved = sum(map(self._will_grow, self.running.values()))
+            if not self._reuse.enter(lane, match, wanted, reserved, partial(self._loaded, lane)):
+                break
+            del self.waiting[following]
+            self._free_slots.pop()
+            self.running[job] = lane
+            self._reuse.expect([lane], self.waiting)
             job.note_admission()
+            if lane.is_active:
+                job.note_start(lane.start)
+                admitted.append(lane)
+        self._refused_at = self._reuse.copies_done
+        return admitted
+
+    def _loaded(self, lane: Lane, is_intact: bool) -> None:
+        if is_intact:
+            self._reuse.keep_loaded(lane)
+        if self.running.get(lane.job) is not lane:
+            self._vacate(lane)
+        elif is_intact:
+            lane.job.note_start(lane.start)
+        else:
+            self.remove(lane.job)
+            insort_left(self.waiting, lane.job, key=_PRIORITY)
 
     def _advance(self, step: Step, lane: Lane, rows: int) -> None:
-        if not lane.processed:
-            step.admissions.append((lane.slot, lane.job))
-        if fresh := lane.pages[lane.announced_pages :]:
-            step.new_pages.append((lane.slot, lane.announced_pages, fresh))
-            lane.announced_pages = len(lane.pages)
+        table = lane.table
+        if lane.processed == lane.start:
+            step.admissions.append((lane.slot, lane.job, lane.start))
+        if table.announced < len(table.pages):
+            step.new_pages.append((lane.slot, table.announced, table.pages[table.announced :]))
+            table.announced = len(table.pages)
         step.spans.append((lane.slot, rows))
         lane.processed += rows
         if lane.processed == lane.known:
@@ -203,9 +263,3 @@ class Scheduler:
             lane.known += 1
         elif lane.job.reports_progress and not lane.job.output:
             step.reports.append((lane, lane.processed))
-        if not lane.unread:
-            self._give_back_pages(lane)  # but not the slot, whose next owner could overwrite the unread token
-
-    def _give_back_pages(self, lane: Lane) -> None:
-        self.pool.give_back(lane.pages)
-        lane.pages = []

@@ -1,5 +1,7 @@
 """Everything on the device except the weights, and the step that works on it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ..backend import ops
@@ -26,6 +28,20 @@ from .shapes import Shape, decode_shapes, typical_prefill_shapes
 MASK_TIMEOUT_SECONDS = 60.0
 
 
+class StateLayout(NamedTuple):
+    pages: Layout
+    slots: Layout
+    settled_parts: list[tuple[int, int]]  # the offset and the size of each part of a slot that a checkpoint needs
+
+
+def lay_out_state(model: Decoder, speculation: Speculation) -> StateLayout:
+    drafter, width = speculation.drafter, speculation.width
+    stateful: list[Stateful] = [*model.layers, *(drafter.stateful if drafter else ())]
+    slots = Layout(part.fixed_bytes(width) for part in stateful)
+    settled = [(offset, part.settled_bytes(width)) for (offset, _), part in zip(slots.parts, stateful, strict=True)]
+    return StateLayout(Layout(part.paged_bytes for part in stateful), slots, settled)
+
+
 class Workspace:
     """Making one allocates nothing, so the planner can try several."""
 
@@ -45,10 +61,8 @@ class Workspace:
         self._mapped = Arena(device, mapped=True)
         drafter, width = speculation.drafter, speculation.width
 
-        stateful: list[Stateful] = [*model.layers, *(drafter.stateful if drafter else ())]
-        self.pages = Layout(part.paged_bytes for part in stateful)
-        self.slots = Layout(part.fixed_bytes(width) for part in stateful)
-        paged, fixed = self.pages.reserve(arena, limits.pages), self.slots.reserve(arena, limits.lanes)
+        self.pages, self.slots, self.settled_parts = lay_out_state(model, speculation)
+        paged, fixed = self.pages.reserve(arena, limits.blocks), self.slots.reserve(arena, limits.lanes)
         states = [State(*parts, width) for parts in zip(paged, fixed, strict=True)]
         self._states, drafter_states = states[: len(model.layers)], states[len(model.layers) :]
 
@@ -56,6 +70,7 @@ class Workspace:
         self.activations = model.reserve_activations(arena, rows, limits.lanes, width)
         self.sequences = arena.reserve((limits.lanes,), SEQUENCE)  # the host's; a round takes only their slots
         self._round_sequences = arena.reserve((limits.lanes,), SEQUENCE)
+        self.settled_sequence = arena.reserve((1,), SEQUENCE)
         self._rows = arena.reserve((rows,), ROW)
         # A round's drafts may run past the context, and MTP reads the token after each row's.
         self.page_tables = arena.reserve((limits.lanes, pages_for(limits.context + width - 1)), np.int32)
@@ -85,7 +100,9 @@ class Workspace:
 
         # Weights pass through the scratch memory before any step needs it.
         shapes = decode_shapes(limits) + typical_prefill_shapes(limits)
-        scratch_bytes = max(STAGING_BYTES, *(self.record(shape).scratch_bytes for shape in shapes))
+        scratch_bytes = max(
+            STAGING_BYTES, self.record_settling().scratch_bytes, *(self.record(shape).scratch_bytes for shape in shapes)
+        )
         self.scratch = arena.reserve((scratch_bytes,), np.uint8)
 
     def commit(self) -> None:
@@ -105,6 +122,13 @@ class Workspace:
             ops.find_copy(program, batch, self.lanes)
         if drafting:
             drafting.observe(program, batch)
+        return program
+
+    def record_settling(self) -> Program:
+        """For `settled_sequence`, whose lane must be at its limit."""
+        program, batch = Program(self.device), Batch(self.settled_sequence, self._rows[:1], self.page_tables, 1)
+        ops.begin_step(program, batch, self.lanes)
+        self.model.settle(program, batch, self.activations, self._states)
         return program
 
     def _open(self, program: Program, shape: Shape) -> Batch:

@@ -3,7 +3,7 @@ import pytest
 from ninfer.backend.device import Device
 from ninfer.backend.memory import Arena
 from ninfer.cache.layout import Layout
-from ninfer.cache.pool import PagePool, pages_for
+from ninfer.cache.pool import BlockPool, pages_for
 
 
 def test_a_block_holds_every_layers_part_aligned_and_apart():
@@ -16,9 +16,9 @@ def test_a_block_holds_every_layers_part_aligned_and_apart():
 
 
 def test_the_pool_reuses_pages_before_it_touches_new_ones():
-    pool = PagePool(8)
+    pool = BlockPool(8)
     first, second = pool.take(2), pool.take(3)
-    pool.give_back(first)
+    pool.release(first)
     assert (first, second, pool.take(3), pool.free) == ([0, 1], [2, 3, 4], [0, 1, 5], 2)
 
 

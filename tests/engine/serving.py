@@ -44,7 +44,7 @@ def watch_resumptions(monkeypatch):
     resumed, launch = [], Runner.launch
 
     def spy(runner, step):
-        resumed.extend(job for _, job in step.admissions if job.output)
+        resumed.extend(job for _, job, _ in step.admissions if job.output)
         launch(runner, step)
 
     monkeypatch.setattr(Runner, "launch", spy)

@@ -5,8 +5,9 @@ from collections import Counter, deque
 
 import pytest
 
+from ninfer.engine.lane import Lane
 from ninfer.engine.policy import AdaptivePolicy
-from ninfer.engine.scheduler import PLAIN, Lane, Limits, RoundKind
+from ninfer.engine.scheduler import PLAIN, Limits, RoundKind
 from ninfer.engine.shapes import decode_shape, decode_shapes
 
 DRAFTING = [RoundKind(count + 1, count) for count in (1, 2, 3, 5, 7)]

@@ -105,7 +105,7 @@ def test_the_choice_is_reported_at_start(options, described, caplog):
 def test_auto_leaves_out_what_does_not_fit_but_a_named_drafter_must(fitting, left, caplog):
     options = {"max_context": 64, "prefill_chunk": 64}
     with start(MODEL, "cpu", spec=fitting, **options) as core:
-        budget = core.plan.weights + core.plan.kv + core.plan.state + core.plan.buffers
+        budget = core.plan.total - core.plan.checkpoints
     options["vram_budget"] = budget
     with caplog.at_level("WARNING", "ninfer"), start(MODEL, "cpu", spec="auto", **options) as core:
         assert core.plan.drafts == left

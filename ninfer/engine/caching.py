@@ -1,0 +1,106 @@
+"""From the options and a workspace to a prefix cache with its tiers."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Callable
+from copy import deepcopy
+
+from ..backend.control_groups import ControlGroups
+from ..cache.disk import DiskStore
+from ..cache.host import HostBlocks
+from ..cache.mover import Mover
+from ..cache.pool import BlockPool, LanePages
+from ..cache.prefixes import PrefixCache, Sizes
+from ..cache.spans import DeviceBlocks
+from ..cache.stats import CacheStats
+from ..cache.tree import Tier
+from ..errors import RequestError
+from ..weights.source import Source
+from .options import EngineOptions
+from .plan import report_line, size_text
+from .reuse import Reuse
+from .speculation import open_drafter
+from .workspace import Workspace
+
+log = logging.getLogger("ninfer")
+
+_STATE_VERSION = 1  # to be raised by any change to what the bytes of a page or of a slot mean
+_USUAL_HOST_BYTES, _USUAL_HOST_STATES = 8 << 30, 8
+
+
+class Caching:
+    def __init__(
+        self,
+        source: Source,
+        options: EngineOptions,
+        workspace: Workspace,
+        settle: Callable[[int], None],
+        post: Callable[[Callable[[], None]], None],
+    ) -> None:
+        limits = workspace.limits
+        blocks = DeviceBlocks(workspace.pages.memory, workspace.slots.memory, workspace.settled_parts)
+        self._block_bytes, stride = blocks.block_bytes, HostBlocks.stride(blocks.block_bytes)
+        host_blocks = _host_bytes(options, workspace) // stride
+        if host_blocks:
+            log.info("%s", report_line("host", host_blocks * stride, "for checkpoints, taken as it fills"))
+        self._store = store = None
+        if options.disk_cache is not None:
+            identity = _identity(source, options, workspace)
+            self._store = store = DiskStore(options.disk_cache, options.disk_cache_capacity, identity, stride)
+            note = f"in {os.fspath(options.disk_cache)}, with {len(store.checkpoints()):,} checkpoints for this model"
+            log.info("%s", report_line("disk", store.capacity, note))
+
+        self._mover = mover = Mover(workspace.device, blocks, host_blocks, store, settle, post)
+        self._pages = LanePages(BlockPool(limits.blocks), limits.pages)
+        sizes = Sizes(blocks.state_blocks, host_blocks, has_disk=store is not None)
+        cache = PrefixCache(self._pages, sizes, mover, mover.disk.paths() if mover.disk else ())
+        self.tiers = cache.tiers
+        self.reuse = Reuse(cache, options.checkpoint_interval)
+
+    def stats(self) -> CacheStats:
+        """Any thread may ask."""
+        stats = deepcopy(self.tiers.stats)
+        for tier, pool in self.tiers.pools.items():
+            stats.tiers[tier].capacity_bytes = pool.size * self._block_bytes
+            stats.tiers[tier].used_bytes = (pool.size - pool.free) * self._block_bytes
+        if self._store is not None:
+            disk = stats.tiers[Tier.DISK]
+            disk.capacity_bytes, disk.used_bytes = self._store.capacity, self._store.nbytes
+        return stats
+
+    def close(self) -> None:
+        self._mover.close()
+
+
+def _host_bytes(options: EngineOptions, workspace: Workspace) -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory, _ = ControlGroups().limit_memory(installed, installed)
+    if (asked := options.host_cache_capacity) is not None:
+        if asked > memory:
+            message = f"--host-cache-capacity {size_text(asked)} exceeds this machine's {size_text(memory)} of memory"
+            raise RequestError(message, "host_cache_capacity")
+        return asked
+    if not workspace.device.is_gpu:  # its pool is host memory already
+        return 0
+    return min(_USUAL_HOST_BYTES + _USUAL_HOST_STATES * workspace.slots.block_bytes, memory // 4)
+
+
+def _identity(source: Source, options: EngineOptions, workspace: Workspace) -> bytes:
+    """Whatever shapes the bytes of a checkpoint, apart from its tokens."""
+    drafter = workspace.speculation.drafter
+    drafter_source = open_drafter(source, options) if drafter else None
+    identity = {
+        "version": _STATE_VERSION,
+        "weights": source.fingerprint().hex(),
+        "backend": "cuda" if workspace.device.is_gpu else "cpu",
+        "quantize": options.quantize,
+        "formats": dataclasses.asdict(workspace.model.formats),
+        "yarn_factor": options.yarn_factor and float(options.yarn_factor),
+        "drafter": drafter and [drafter.kind, options.draft_quantize],
+        "drafter_weights": drafter_source and drafter_source.fingerprint().hex(),
+        "page": workspace.pages.parts,
+        "state": [size for _, size in workspace.settled_parts],
+    }
+    return json.dumps(identity).encode()
