@@ -1,6 +1,7 @@
 """Answers chat requests: it prepares the prompt, runs it on the engine, and parses what comes back."""
 
 import asyncio
+import gc
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -34,6 +35,9 @@ _LARGEST_IN_PLACE = 4096
 _CHARACTERS_PER_VALUE = 16  # what checking and rendering one value costs
 _GUIDE_THREADS = 4
 _COUNTER_NICENESS = 10
+_OBJECTS_PER_COLLECTION = (
+    50_000  # in a worker: more than a long history has, so that one is freed before it is searched
+)
 
 
 class ChatService:
@@ -161,6 +165,7 @@ class ChatService:
 def _load_prompter(folder: Path | None, template: str | None, niceness: int = 0) -> Callable[..., Any]:
     """Runs in a worker process. The result calls any method of a Prompter."""
     os.nice(niceness)
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     prompter = Prompter.load(folder, template)
     return lambda method, *arguments: method(prompter, *arguments)
 

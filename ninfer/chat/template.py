@@ -23,6 +23,7 @@ _NEAREST_EFFORTS = {"minimal": ("low",), "high": ("xhigh",), "xhigh": ("high",),
 # tool's result, which keeps the reasoning before it in the prompt. Escaped text cannot contain the noncharacters.
 _DISGUISE, _END_DISGUISE = "<tool_response>\ufdd0\ufdd2", "\ufdd0\ufdd3</tool_response>"
 _NO_QUERY = {"role": "user", "content": ""}
+_PLAIN_JSON = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Rendering(NamedTuple):
@@ -149,6 +150,8 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what the model saw in training."""
+    if not (ensure_ascii or separators or sort_keys) and indent is None:
+        return _PLAIN_JSON(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
