@@ -108,6 +108,8 @@ void check(const NinferAttention& op) {
   for (const int format : {op.key_format, op.value_format}) {
     require(format >= NINFER_KV_BF16 && format <= NINFER_KV_NVFP4, "unknown format of keys or values");
   }
+  require((op.key_format == NINFER_KV_BF16) == (op.value_format == NINFER_KV_BF16),
+          "keys and values must both be BF16, or both be quantized");
   require(op.window >= 0 && (op.batch.width || !op.bidirectional), "only decoding can be bidirectional");
   if (op.ring_pages) {
     require(op.window && op.ring_pages * NINFER_PAGE_TOKENS >= op.window + 2 * NINFER_MAX_WIDTH,

@@ -5,21 +5,40 @@
 // so that one graph serves any mixture of them, and a long sequence gets more blocks than a short one.
 #pragma once
 
+#include "../common/kv_formats.h"
 #include "gpu.cuh"
 #include "numeric.cuh"
 
 namespace ninfer::cuda {
 
-// Normalises and rotates the queries into `queries` [rows, query_heads, head_size], and the keys into their pages, and
-// appends the values.
+// The op, with the sizes of one head's part of a page.
+struct Attention : NinferAttention {
+  int key_bytes = kv_bytes(key_format, head_size);
+  int head_bytes = key_bytes + kv_bytes(value_format, head_size);
+};
+
+// Normalises and rotates the queries into `queries`, and the keys into their pages, and appends the values.
 std::function<void(NinferBf16* queries)> plan_append(Gpu& gpu, const NinferAttention& op);
 
+// Calls body(size), where size() is the head size as a constant.
+template <class Body>
+auto with_head_size(int head_size, Body body) {
+  if (head_size == 256) return body(std::integral_constant<int, 256>{});
+  if (head_size == 128) return body(std::integral_constant<int, 128>{});
+  return body(std::integral_constant<int, 64>{});
+}
+
+// Where a KV head's query is kept, counting from a row's first. A tile of queries is then one run of memory.
+__device__ __forceinline__ int64_t query_offset(const NinferAttention& op, int kv_head, int row, int query) {
+  return ((int64_t(kv_head) * op.batch.row_count + row) * (op.query_heads / op.kv_heads) + query) * op.head_size;
+}
+
 // One head's keys in a slot's page. Its values follow them.
-__device__ __forceinline__ NinferBf16* page_keys(const NinferAttention& op, int slot, int page, int kv_head) {
+__device__ __forceinline__ uint8_t* page_keys(const Attention& op, int slot, int page, int kv_head) {
   const int64_t offset = op.ring_pages
                              ? slot * op.slot_bytes + page % op.ring_pages * op.page_bytes
                              : op.batch.page_tables[int64_t(slot) * op.batch.page_table_stride + page] * op.page_bytes;
-  return advance_bytes(op.pages, offset) + kv_head * 2 * NINFER_PAGE_TOKENS * op.head_size;
+  return static_cast<uint8_t*>(op.pages) + offset + kv_head * op.head_bytes;
 }
 
 // Positions from `first` to `last`.

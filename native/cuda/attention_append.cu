@@ -3,6 +3,7 @@
 // Bound:   memory in a prefill, latency otherwise.
 // Mapping: a warp for each head of each row.
 #include "attention.cuh"
+#include "kv_formats.cuh"
 #include "ptx.cuh"
 
 namespace ninfer::cuda {
@@ -17,7 +18,7 @@ __device__ void turn(float& sine, float& cosine, int position, float frequency) 
 }
 
 template <int kHeadSize>
-__global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op, NinferBf16* queries) {
+__global__ void __launch_bounds__(kWarps* kWarp) append_heads(Attention op, NinferBf16* queries) {
   constexpr int kEach = kHeadSize / kWarp;
   __shared__ float staged[kWarps][kHeadSize];
   __shared__ float2 turns[kHeadSize / 2];
@@ -26,7 +27,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op
   const int64_t index = blockIdx.x;
   const NinferRow row = op.batch.rows[index];
   if (threadIdx.x < op.rotary_pairs) {
-    turn(turns[threadIdx.x].x, turns[threadIdx.x].y, row.position, op.frequencies[threadIdx.x]);
+    float sine, cosine;
+    turn(sine, cosine, row.position, op.frequencies[threadIdx.x]);
+    turns[threadIdx.x] = {sine * op.rotary_scale, cosine * op.rotary_scale};
   }
   __syncthreads();
   const int head = blockIdx.y * kWarps + warp_index(), first = lane_index() * kEach;
@@ -37,11 +40,8 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op
 
   const int query_width = op.gated ? 2 * kHeadSize : kHeadSize;
   const int column = kv_index < 0 ? head * query_width : op.query_heads * query_width + kv_index * kHeadSize;
-  NinferBf16* target = queries + (index * op.query_heads + head) * kHeadSize;
-  if (kv_index >= 0) {
-    target = page_keys(op, row.slot, row.position / NINFER_PAGE_TOKENS, kv_index % op.kv_heads) +
-             (kv_index / op.kv_heads * NINFER_PAGE_TOKENS + row.position % NINFER_PAGE_TOKENS) * kHeadSize;
-  }
+  const bool is_value = kv_index >= op.kv_heads;
+  uint8_t* const keys = page_keys(op, row.slot, row.position / NINFER_PAGE_TOKENS, max(kv_index, 0) % op.kv_heads);
   const float* norm = kv_index < 0 ? op.query_norm : op.key_norm;
   float weights[kEach];
 #pragma unroll
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op
   float x[kEach];
 #pragma unroll
   for (int i = 0; i < kEach; i++) x[i] = packed[i];
-  if (kv_index < op.kv_heads) {
+  if (!is_value) {
     const float factor = norm ? rsqrtf(warp_sum(dot(x, x)) / kHeadSize + op.eps) : 1;
     float* whole = staged[warp_index()];
 #pragma unroll
@@ -68,18 +68,26 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(NinferAttention op
       }
     }
   }
-  store_narrowed(target + first, x);
+  if (is_value ? spreads_values(op) : spreads_keys(op)) spread(x);
+
+  if (kv_index < 0) {
+    const int group = op.query_heads / op.kv_heads;
+    return store_narrowed(queries + query_offset(op, head / group, index, head % group) + first, x);
+  }
+  uint8_t* const block = keys + (is_value ? op.key_bytes : 0);
+  const int format = is_value ? op.value_format : op.key_format, token = row.position % NINFER_PAGE_TOKENS;
+  if (format == NINFER_KV_BF16)
+    return store_narrowed(reinterpret_cast<NinferBf16*>(block) + token * kHeadSize + first, x);
+  with_kv_format(format, [&]<class Format>(Format) { store_quantized<Format>(block, token, x); });
 }
 
 }  // namespace
 
 std::function<void(NinferBf16*)> plan_append(Gpu& gpu, const NinferAttention& op) {
-  const auto kernel = op.head_size == 256   ? append_heads<256>
-                      : op.head_size == 128 ? append_heads<128>
-                                            : append_heads<64>;
+  const auto kernel = with_head_size(op.head_size, [](auto size) { return append_heads<size()>; });
   const Kernel append(gpu, kernel, kWarps * kWarp);
   const dim3 grid(op.batch.row_count, ceil_div(op.query_heads + 2 * op.kv_heads, kWarps));
-  return [=](NinferBf16* queries) { append(grid, op, queries); };
+  return [=](NinferBf16* queries) { append(grid, Attention{op}, queries); };
 }
 
 }  // namespace ninfer::cuda

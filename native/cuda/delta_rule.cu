@@ -27,12 +27,12 @@ struct Token {
 // A thread's share of a head's state: kPieces runs of four keys, in each of kThreadRows rows.
 class StateShare {
  public:
-  __device__ void load(const float* stored) {
-    for_each_piece([&](float (&piece)[4], int at) { load_floats(piece, stored + at); });
+  __device__ void load(StoredState stored) {
+    stored.load([&](auto body) { for_each_piece(body); });
   }
 
-  __device__ void store(float* stored) {
-    for_each_piece([&](float (&piece)[4], int at) { store_floats(stored + at, piece); });
+  __device__ void store(StoredState stored) {
+    stored.store([&](auto body) { for_each_piece(body); });
   }
 
   __device__ __forceinline__ void replay(const NinferDeltaUpdate& update) {
@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_
   }
   commit_copies();
   StateShare state;
-  float* const stored = op.head_state(sequence.slot, head);
+  const StoredState stored = op.head_state(sequence.slot, head);
   if (sequence.start > sequence.unsettled) state.load(stored);
 
   enum { kQuery, kKey, kValue, kGates };
@@ -187,7 +187,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_
   }
 
   wait_for_inputs();
-  const bool has_drafts = sequence.rows > 1;
+  const bool has_drafts = sequence.rows > 1, rows_count = !has_drafts && !sequence.held;
   if (role != kGates) {
     constexpr int kAtOnce = 8;
     const bool keeps_ring = role == kValue || head % op.heads_per_key() == 0;
@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_
     const Gates gates = op.gates(sequence.first_row + index, head);
     tokens[index].update.decay = expf(gates.log_decay), tokens[index].strength = gates.strength;
   }
-  if (has_drafts && sequence.unsettled) state.store(stored);
+  if (!rows_count && sequence.unsettled) state.store(stored);
   __syncthreads();
 
   Packed<4> z;
@@ -222,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_
   }
   __syncthreads();
   for (int token = 0; token < sequence.rows; token++) state.step(tokens[token], outputs[token]);
-  if (!has_drafts) state.store(stored);
+  if (rows_count) state.store(stored);
   __syncthreads();
   if (!owns_token) return;
 

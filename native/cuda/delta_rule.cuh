@@ -1,6 +1,8 @@
 // What the two forms of the gated delta rule share: where things are, and the gates.
 #pragma once
 
+#include <cuda_fp16.h>
+
 #include "gpu.cuh"
 #include "numeric.cuh"
 
@@ -18,6 +20,52 @@ struct Gates {
   float strength;
 };
 
+// A head's state as its slot keeps it. `each` calls its argument with every (float (&)[kCount], index of the first of
+// those elements) that the thread owns.
+class StoredState {
+ public:
+  __device__ StoredState(void* memory, int format) : memory_(memory), format_(format) {}
+
+  template <class Each>
+  __device__ __forceinline__ void load(Each each) const {
+    if (format_ == NINFER_STATE_FP32) {
+      return each([&](auto& values, int at) { load_floats(values, static_cast<const float*>(memory_) + at); });
+    }
+    each([&]<int kCount>(float (&values)[kCount], int at) {
+      const Packed<kCount> packed = load_packed<kCount>(static_cast<const uint16_t*>(memory_) + at);
+#pragma unroll
+      for (int i = 0; i < kCount; i++) {
+        const float as_fp16 = __half2float(__ushort_as_half(packed.pairs[i / 2] >> i % 2 * 16));
+        values[i] = format_ == NINFER_STATE_FP16 ? as_fp16 : packed[i];
+      }
+    });
+  }
+
+  template <class Each>
+  __device__ __forceinline__ void store(Each each) const {
+    if (format_ == NINFER_STATE_FP32) {
+      return each([&](auto& values, int at) { store_floats(static_cast<float*>(memory_) + at, values); });
+    }
+    each([&]<int kCount>(float (&values)[kCount], int at) {
+      Packed<kCount> packed;
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2) packed.pairs[i / 2] = narrowed(values[i], values[i + 1]);
+      *reinterpret_cast<Packed<kCount>*>(static_cast<uint16_t*>(memory_) + at) = packed;
+    });
+  }
+
+ private:
+  __device__ uint32_t narrowed(float first, float second) const {
+    uint32_t fp16, bf16;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(fp16) : "f"(second), "f"(first));
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(bf16) : "f"(second), "f"(first));
+    return format_ == NINFER_STATE_FP16 ? fp16 : bf16;
+  }
+
+  void* memory_;
+  int format_;
+};
+
 struct DeltaRule : NinferDeltaRule {
   __host__ __device__ int heads_per_key() const { return value_heads / key_heads; }
   __device__ int channels() const { return (2 * key_heads + value_heads) * kDeltaHead; }
@@ -31,8 +79,9 @@ struct DeltaRule : NinferDeltaRule {
   __device__ const NinferBf16* projected_row(int64_t row) const { return projected + row * projected_stride; }
   __device__ NinferBf16* out_head(int64_t row, int head) const { return out + (row * value_heads + head) * kDeltaHead; }
 
-  __device__ float* head_state(int slot, int head) const {
-    return advance_bytes(state, slot * slot_bytes) + head * kDeltaHead * kDeltaHead;
+  __device__ StoredState head_state(int slot, int head) const {
+    const int head_bytes = kDeltaHead * kDeltaHead * (state_format == NINFER_STATE_FP32 ? 4 : 2);
+    return {advance_bytes(state, slot * slot_bytes + head * head_bytes), state_format};
   }
 
   __device__ NinferBf16* ring_row(int slot, int position) const {

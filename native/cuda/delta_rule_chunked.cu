@@ -317,15 +317,14 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
   keep_last_inputs(op, sequence);
 
   float state[kDeltaHead / 8][4] = {};
-  const auto for_each_pair = [&, stored = op.head_state(sequence.slot, head)](auto body) {
+  const auto for_each_pair = [&](auto body) {
 #pragma unroll
     for (int i = 0; i < kDeltaHead / 4; i++) {
-      body(state[i / 2] + i % 2 * 2,
-           *reinterpret_cast<float2*>(stored + (first_value + g + i % 2 * 8) * kDeltaHead + i / 2 * 8 + 2 * t));
+      body(reinterpret_cast<float (&)[2]>(state[i / 2][i % 2 * 2]),
+           (first_value + g + i % 2 * 8) * kDeltaHead + i / 2 * 8 + 2 * t);
     }
   };
-  if (sequence.start > 0)
-    for_each_pair([](float* pair, const float2 stored) { pair[0] = stored.x, pair[1] = stored.y; });
+  if (sequence.start > 0) op.head_state(sequence.slot, head).load(for_each_pair);
 
   for (int index = 0; index < chunks; index++) {
     wait_for_copies<kStages - 2>();
@@ -342,7 +341,7 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
           values;
     }
   }
-  for_each_pair([](const float* pair, float2& stored) { stored = {pair[0], pair[1]}; });
+  op.head_state(sequence.slot, head).store(for_each_pair);
 }
 
 // In place. A block for each row, and half a warp for each head at a time.

@@ -27,6 +27,8 @@ class CudaEvent final : public Event {
   void record() override { check(cudaEventRecord(event_.get(), stream_), "record an event"); }
   void wait() override { check(cudaEventSynchronize(event_.get()), "finish its work"); }
 
+  cudaEvent_t handle() const { return event_.get(); }
+
   double seconds_since(const Event& earlier) const override {
     float milliseconds;
     check(cudaEventElapsedTime(&milliseconds, static_cast<const CudaEvent&>(earlier).event_.get(), event_.get()),
@@ -38,6 +40,12 @@ class CudaEvent final : public Event {
   cudaStream_t stream_;
   Owned<cudaEvent_t> event_;
 };
+
+void queue_copies(std::span<const NinferSpan> spans, cudaStream_t stream) {
+  for (const NinferSpan& span : spans) {
+    check(cudaMemcpyAsync(span.target, span.source, span.bytes, cudaMemcpyDefault, stream), "copy memory");
+  }
+}
 
 // Stages uploads in a ring of pinned buffers. A copy from ordinary memory could wait for the whole stream.
 class Uploader {
@@ -158,6 +166,41 @@ class CudaDevice final : public Device {
     check(cudaMemsetAsync(target, value, bytes, gpu_.stream), "fill memory");
   }
 
+  void copy(std::span<const NinferSpan> spans) override {
+    select();
+    queue_copies(spans, gpu_.stream);
+  }
+
+  // The thread sleeps through both waits. A copy that waited in its stream could hold up others in the copy engine.
+  void transfer(Event* after, std::span<const NinferSpan> spans) override {
+    select();
+    const Owned<cudaEvent_t> reached = make_event(cudaEventBlockingSync | cudaEventDisableTiming);
+    const auto drain = [&] {
+      check(cudaEventRecord(reached.get(), cudaStreamPerThread), "record an event");
+      check(cudaEventSynchronize(reached.get()), "copy memory");
+    };
+    if (after) {
+      check(cudaStreamWaitEvent(cudaStreamPerThread, static_cast<CudaEvent*>(after)->handle()), "wait for an event");
+      drain();
+    }
+    // The queue's own small uploads share the copy engine, and wait behind whatever has been handed to it.
+    for (size_t first = 0, end = 0; first < spans.size(); first = end) {
+      for (int64_t bytes = 0; end < spans.size() && bytes < kTransferBytesAtOnce; end++) bytes += spans[end].bytes;
+      queue_copies(spans.subspan(first, end - first), cudaStreamPerThread);
+      drain();
+    }
+  }
+
+  void pin(void* memory, int64_t bytes) override {
+    select();
+    check(cudaHostRegister(memory, bytes, cudaHostRegisterDefault), "pin host memory");
+  }
+
+  void unpin(void* memory) override {
+    select();
+    check(cudaHostUnregister(memory), "unpin host memory");
+  }
+
   std::unique_ptr<Event> create_event() override {
     select();
     return std::make_unique<CudaEvent>(gpu_.stream);
@@ -190,6 +233,8 @@ class CudaDevice final : public Device {
   }
 
  private:
+  static constexpr int64_t kTransferBytesAtOnce = 128 << 20;
+
   // CUDA's current device belongs to the thread, and callers may come on any.
   void select() const { check(cudaSetDevice(ordinal_), "open the GPU"); }
   void synchronize() const { check(cudaStreamSynchronize(gpu_.stream), "finish its work"); }

@@ -134,6 +134,7 @@ Task plan(Gpu& gpu, const NinferFindCopy& op);
 Task plan(Gpu& gpu, const NinferCopyDraft& op);
 Task plan(Gpu& gpu, const NinferMask& op);
 Task plan(Gpu& gpu, const NinferFindOdds& op);
+Task plan(Gpu& gpu, const NinferScore& op);
 Task plan(Gpu& gpu, const NinferPost& op);
 Task plan(Gpu& gpu, const NinferWait& op);
 

@@ -14,13 +14,19 @@ __device__ __forceinline__ int warp_in_team() { return warp_index() % kPanelTile
 
 // Hardware barrier 0 is __syncthreads().
 __device__ __forceinline__ void sync_team(int team) { sync_threads<kTeamThreads>(1 + team); }
-__device__ __forceinline__ void sync_with_twin_warp() { sync_threads<kTeams * kWarp>(1 + kTeams + warp_in_team()); }
 
 // Each team finishes half of the groups of 8 rows. A single group goes to the first.
 __host__ __device__ constexpr int kept_groups(int groups) { return ceil_div(groups, kTeams); }
 
 struct HandoverMemory {
   float4 from_team[kTeams][kTeamThreads];
+  // One for each warp and its twin in the other team. compute-sanitizer loses track of a hardware barrier here.
+  Barrier twins[kPanelTiles];
+
+  __device__ void sync_with_twin_warp(int parity) {
+    twins[warp_in_team()].arrive();
+    twins[warp_in_team()].wait(parity);
+  }
 };
 
 template <int kKept, int kGroups>
@@ -34,9 +40,9 @@ __device__ __forceinline__ void hand_over(float (&kept)[kKept][4], const float (
 #pragma unroll
     for (int i = 0; i < 4; i++) passed[i] = team ? lower[i] : upper[i];
     store_floats(&memory.from_team[team][thread].x, passed);
-    sync_with_twin_warp();
+    memory.sync_with_twin_warp(0);
     load_floats(passed, &memory.from_team[team ^ 1][thread].x);
-    sync_with_twin_warp();
+    memory.sync_with_twin_warp(1);
 #pragma unroll
     for (int i = 0; i < 4; i++) kept[g][i] = passed[i] + (team ? upper[i] : lower[i]);
   }

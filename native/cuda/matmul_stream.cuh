@@ -291,6 +291,7 @@ __global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_consta
   if (threadIdx.x < kMostStages) {
     control.stages[threadIdx.x].filled.init(launch.bulk_copies ? 2 : 2 * kWarp);
     control.stages[threadIdx.x].emptied.init(launch.bulk_copies ? kPanelTiles : kTeamThreads);
+    if (threadIdx.x < kPanelTiles) control.handover.twins[threadIdx.x].init(kTeams * kWarp);
     if (threadIdx.x == 0) control.norm_ready.init(kWarp);
     fence_async_proxy();
   }

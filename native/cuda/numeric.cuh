@@ -3,6 +3,8 @@
 
 #include <cuda_bf16.h>
 
+#include <tuple>
+
 #include "../common/arithmetic.h"
 
 namespace ninfer::cuda {
@@ -46,10 +48,20 @@ __device__ __forceinline__ void store_narrowed(NinferBf16* target, const float (
   *reinterpret_cast<Packed<kCount>*>(target) = packed;
 }
 
+// The type that moves kBytes in one access.
+template <int kBytes>
+using Unsigned = std::tuple_element_t<(kBytes > 1) + (kBytes > 2) + (kBytes > 4) + (kBytes > 8),
+                                      std::tuple<uint8_t, uint16_t, uint32_t, unsigned long long, uint4>>;
+
+// kCount is 2 or a multiple of 4.
 template <int kCount>
 __device__ __forceinline__ void load_floats(float (&values)[kCount], const float* source) {
+  if constexpr (kCount == 2) {
+    const float2 two = *reinterpret_cast<const float2*>(source);
+    values[0] = two.x, values[1] = two.y;
+  }
 #pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
+  for (int i = 0; i + 3 < kCount; i += 4) {
     const float4 four = *reinterpret_cast<const float4*>(source + i);
     values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
   }
@@ -57,8 +69,9 @@ __device__ __forceinline__ void load_floats(float (&values)[kCount], const float
 
 template <int kCount>
 __device__ __forceinline__ void store_floats(float* target, const float (&values)[kCount]) {
+  if constexpr (kCount == 2) *reinterpret_cast<float2*>(target) = {values[0], values[1]};
 #pragma unroll
-  for (int i = 0; i < kCount; i += 4) {
+  for (int i = 0; i + 3 < kCount; i += 4) {
     *reinterpret_cast<float4*>(target + i) = {values[i], values[i + 1], values[i + 2], values[i + 3]};
   }
 }
@@ -81,6 +94,12 @@ __device__ __forceinline__ void as_operand(uint32_t (&a)[4], const float (&left)
 
 // Where a row's 16-byte chunk is kept in shared memory, so that one column of 8 rows covers every bank.
 __device__ __forceinline__ int swizzled_chunk(int row, int chunk) { return chunk ^ (row % 8); }
+
+// One instruction, where exp2f() spends three more on subnormal results.
+__device__ __forceinline__ float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }

@@ -21,44 +21,98 @@ __device__ __forceinline__ uint64_t describe(const void* tile, int column) {
   return kSwizzle128 | kEightRowsApart | ((shared_address(tile) & 0x3FFFF) / 16 + column / 8);
 }
 
+// Only the low word changes, which spares the compiler a carry.
+__device__ __forceinline__ uint64_t advanced(uint64_t description, int bytes) {
+  return description >> 32 << 32 | (uint32_t(description) + bytes / 16);
+}
+
+// Warpgroups of one block trade registers. Every thread of the warpgroup calls these.
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  NINFER_ON_SM90A(asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters)));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void give_up_registers() {
+  NINFER_ON_SM90A(asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters)));
+}
+
 // Registers that were written since the last batch must be declared before the next.
 __device__ __forceinline__ void begin_batch() {
   NINFER_ON_SM90A(asm volatile("wgmma.fence.sync.aligned;" :: : "memory"));
 }
 
-template <int kGroups>
-__device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
-  NINFER_ON_SM90A(asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" :: : "memory"));
-  // The compiler must not use the sums before the wait.
-#pragma unroll
-  for (auto& group : sums) asm volatile("" : "+f"(group[0]), "+f"(group[1]), "+f"(group[2]), "+f"(group[3])::"memory");
+__device__ __forceinline__ void commit_batch() {
+  NINFER_ON_SM90A(asm volatile("wgmma.commit_group.sync.aligned;" :: : "memory"));
 }
 
-// sums[64, 8 * kGroups] += a[64, 16] * b[8 * kGroups, 16]^T
+__device__ __forceinline__ void wait_for_batches() {
+  NINFER_ON_SM90A(asm volatile("wgmma.wait_group.sync.aligned 0;" :: : "memory"));
+}
+
+// Keeps the compiler from moving any use of these registers past this point, into a batch.
 template <int kGroups>
-__device__ __forceinline__ void mma(float (&sums)[kGroups][4], const uint32_t (&a)[4], uint64_t b) {
+__device__ __forceinline__ void pin(float (&sums)[kGroups][4]) {
+#pragma unroll
+  for (auto& four : sums) asm volatile("" : "+f"(four[0]), "+f"(four[1]), "+f"(four[2]), "+f"(four[3])::"memory");
+}
+
+template <int kGroups>
+__device__ __forceinline__ void pin(uint32_t (&operands)[kGroups][4]) {
+#pragma unroll
+  for (auto& four : operands) asm volatile("" : "+r"(four[0]), "+r"(four[1]), "+r"(four[2]), "+r"(four[3])::"memory");
+}
+
+template <int kGroups>
+__device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
+  commit_batch();
+  wait_for_batches();
+  pin(sums);
+}
+
 #define NINFER_SUMS(g) "+f"(sums[g][0]), "+f"(sums[g][1]), "+f"(sums[g][2]), "+f"(sums[g][3])
-#define NINFER_WGMMA(n, operands, ...)                                                              \
+#define NINFER_8_SUMS                                                                                             \
+  NINFER_SUMS(0), NINFER_SUMS(1), NINFER_SUMS(2), NINFER_SUMS(3), NINFER_SUMS(4), NINFER_SUMS(5), NINFER_SUMS(6), \
+      NINFER_SUMS(7)
+#define NINFER_32_REGISTERS                                                                                          \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
+  "30,"                                                                                                              \
+  "%31}"
+
+constexpr int kTransposed = 1;
+
+// sums[64, 8 * kGroups] += a[64, 16] * b[8 * kGroups, 16]^T. kTransposed multiplies by b[16, 64] instead.
+template <int kGroups, int kLayout = 0>
+__device__ __forceinline__ void mma(float (&sums)[kGroups][4], const uint32_t (&a)[4], uint64_t b) {
+#define NINFER_WGMMA(n, operands, layout, ...)                                                      \
   NINFER_ON_SM90A(asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands \
-                               ", 1, 1, 1, 0;" : __VA_ARGS__ : "r"(a[0]),                           \
-                               "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)))
+                               ", 1, 1, 1, " layout ";" : __VA_ARGS__ : "r"(a[0]),                  \
+                               "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kLayout)))
   if constexpr (kGroups == 1) {
-    NINFER_WGMMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", NINFER_SUMS(0));
+    NINFER_WGMMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", "%9", NINFER_SUMS(0));
   } else if constexpr (kGroups == 2) {
-    NINFER_WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", NINFER_SUMS(0), NINFER_SUMS(1));
+    NINFER_WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", "%13", NINFER_SUMS(0), NINFER_SUMS(1));
   } else if constexpr (kGroups == 4) {
-    NINFER_WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", NINFER_SUMS(0),
-                 NINFER_SUMS(1), NINFER_SUMS(2), NINFER_SUMS(3));
+    NINFER_WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", "%21",
+                 NINFER_SUMS(0), NINFER_SUMS(1), NINFER_SUMS(2), NINFER_SUMS(3));
   } else {
     static_assert(kGroups == 8);
-    NINFER_WGMMA(64,
-                 "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,"
-                 "%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
-                 NINFER_SUMS(0), NINFER_SUMS(1), NINFER_SUMS(2), NINFER_SUMS(3), NINFER_SUMS(4), NINFER_SUMS(5),
-                 NINFER_SUMS(6), NINFER_SUMS(7));
+    NINFER_WGMMA(64, NINFER_32_REGISTERS ", {%32,%33,%34,%35}, %36", "%37", NINFER_8_SUMS);
   }
 #undef NINFER_WGMMA
-#undef NINFER_SUMS
 }
+
+// sums[64, 64] = a[64, 16] * b[64, 16]^T, plus what they held if `adds`, with both operands in shared memory.
+__device__ __forceinline__ void mma_shared(float (&sums)[8][4], uint64_t a, uint64_t b, bool adds) {
+  NINFER_ON_SM90A(
+      asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %34, 0;"
+                   "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " NINFER_32_REGISTERS
+                   ", %32, %33, adds, 1, 1, 0, 0; }" : NINFER_8_SUMS : "l"(a),
+                   "l"(b), "r"(int(adds))));
+}
+
+#undef NINFER_32_REGISTERS
+#undef NINFER_8_SUMS
+#undef NINFER_SUMS
 
 }  // namespace ninfer::cuda::warpgroup
