@@ -45,7 +45,7 @@ FREE_{place.upper()}: STRICT_VALUE "\\n"? "</parameter>\\n" {tag}
 
 # A raw string must not begin like a value of another type that its parameter takes: lexer and parser go by that.
 _BEGINNINGS = {"number": "/[-0-9]/", "array": '"["', "object": '"{"'}
-# The first spelling is JSON's. The parser reads the second as well.
+# JSON's spelling, and that of Qwen3.5's template: a call is reused on the next turn only if it renders as it was made.
 _WORDS = {None: ("null", "None"), True: ("true", "True"), False: ("false", "False")}
 _LENGTHS = {"minLength", "maxLength"}
 _RESTRICTING = _LENGTHS | {
@@ -109,7 +109,7 @@ def _value_rules(rule: str, parameter: Parameter) -> Iterator[str]:
     misread = [f"{beginning} {ANY_BYTES}" for kind, beginning in _BEGINNINGS.items() if kind in read_as.kinds]
     for value, spellings in _WORDS.items():
         if any(_admits(case, value) for case in cases):
-            texts.append(literal(spellings[0]))
+            texts += [literal(spellings[0]), *(literal(word) for word in spellings[1:] if word not in read_as.strings)]
         elif kind_of(value) in read_as.kinds:
             misread += [literal(spelling) for spelling in spellings if spelling not in read_as.strings]
     if strings := [case for case in cases if "string" in kinds_of(case)]:

@@ -94,13 +94,18 @@ def test_sampled_calls_are_framed_and_name_a_tool(form):
     assert names == {"read", "read_all", "bash"}
 
 
+@pytest.mark.parametrize(("word", "allowed"), [("true", True), ("True", True), ("TRUE", False), ("None", False)])
+def test_a_strict_boolean_may_be_spelled_as_any_template_spells_it(word, allowed):
+    assert accepts(xml_call("read", ("path", "a"), ("all", word)), tools=[STRICT_READ]) == allowed
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_sampled_strict_calls_match_the_schema(form):
     schema, seen = AGENT["function"]["parameters"], set()
     for tokens in samples(60, tools=[AGENT], tool_choice=ONE_CALL, call_format=form):
         _, pairs = read_markup(text_of(tokens), form)
         bare = {"prompt", "mode", "id", "title", "url"}
-        arguments = {key: value if form == "json" or key in bare else json.loads(value) for key, value in pairs}
+        arguments = {key: value if form == "json" or key in bare else json.loads(value.lower()) for key, value in pairs}
         assert len(arguments) == len(pairs)
         jsonschema.validate(arguments, schema)
         assert parsed(tokens, [AGENT]) == [("agent", arguments)]
