@@ -161,6 +161,47 @@ def test_the_trained_model_finishes_a_tool_loop(trained):
     assert trained.chat(messages, tools=[WEATHER], temperature=0, max_tokens=200).content == "The result is: sunny"
 
 
+@pytest.mark.parametrize("spec", ["none", "mtp"])
+@pytest.mark.parametrize("think", [True, False])
+def test_each_turn_of_the_trained_model_reuses_the_prompt_and_the_reply_before(test_data, backend, spec, think):
+    options = {"tools": [WEATHER], "enable_thinking": think, "temperature": 0, "presence_penalty": 0, "max_tokens": 200}
+    with ninfer.Engine(test_data / "models/tiny-qwen3.5", device=backend, max_context=2048, spec=spec) as engine:
+        messages = [user("What is the weather in Oslo and Rome?")]
+        calls = engine.chat(messages, **options)
+        results = [{"role": "tool", "tool_call_id": call.id, "content": "sunny"} for call in calls.tool_calls]
+        messages += [calls.message, *results]
+        answer = engine.chat(messages, **options)
+        messages += [answer.message, user("Count from 3 to 9.")]
+        count = engine.chat(messages, **options)
+        stranger = engine.chat(messages, cache_salt="another", **options)
+    assert (calls.cached_tokens, answer.content) == (0, "The result is: sunny; sunny")
+    for before, reply in [(calls, answer), (answer, count)]:
+        known = [*before.prompt_ids, *before.output_ids]
+        assert reply.prompt_ids[: len(known)] == known
+        assert reply.cached_tokens >= len(known) - 1  # the token that ended the turn was drawn, but not read
+    assert (stranger.cached_tokens, stranger.output_ids) == (0, count.output_ids)
+
+
+def test_the_trained_model_resumes_before_the_turns_whose_reasoning_is_dropped(trained):
+    options = {"tools": [WEATHER], "preserve_thinking": False, "temperature": 0, "max_tokens": 200, "cache_salt": "a"}
+    messages = [user("What is the weather in Oslo?")]
+    first = trained.chat(messages, **options)
+    messages += [first.message, {"role": "tool", "content": "sunny"}]
+    messages += [trained.chat(messages, **options).message, user("Hello!")]
+    opening = len(first.prompt_ids) - first.prompt_ids[::-1].index(first.prompt_ids[0]) - 1  # the last <|im_start|>
+    assert trained.chat(messages, **options).cached_tokens == opening
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+def test_a_random_models_second_turn_is_reused_unless_that_is_off(backend, reuse):
+    with ninfer.Engine("random:tiny", device=backend, max_context=2048, prefix_reuse=reuse, kv_dtype="int8") as engine:
+        options = {"enable_thinking": False, "regex": "( [a-z]{4}){9}", "temperature": 0}
+        messages = [user("one two " * 100)]
+        first = engine.chat(messages, **options)
+        second = engine.chat([*messages, first.message, user("More.")], **options)
+    assert second.cached_tokens >= len(first.prompt_ids) if reuse else second.cached_tokens == 0
+
+
 def test_a_budget_ends_the_trained_models_thinking_and_a_choice_binds_its_answer(trained):
     reply = trained.chat("Hello!", thinking_budget=2, choice=["red", "green"], temperature=0, max_tokens=200)
     assert "greeting" not in reply.reasoning

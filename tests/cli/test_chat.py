@@ -9,7 +9,7 @@ import pytest
 from ninfer.chat.grammar import Guides
 from ninfer.chat.request import Constraint
 from ninfer.cli.chat import main
-from ninfer.engine.request import Sampling
+from ninfer.engine.request import Sampling, Update
 from tests.chat.fakes import ScriptedCore, scripted, tokens, user, write_checkpoint
 from tests.chat.scripted import xml_call
 
@@ -24,6 +24,15 @@ def test_only_the_answer_goes_to_stdout(tmp_path, capsys, caplog):
         assert main([str(write_checkpoint(tmp_path)), "--prompt", "Hello"]) == 0
     assert capsys.readouterr() == ("Hi!\n", "Hm.\n\n")
     assert "output: 8 tokens at 3.5 tok/s; finish: stop" in caplog.text
+
+
+def test_the_report_counts_cached_tokens_apart(tmp_path, caplog):
+    (template := tmp_path / "own.jinja").write_text("{{ messages[0].content }}")
+    core = ScriptedCore()
+    core.submit = lambda _, listener: listener(Update([65], 0.5, 2.0, "length", cached=7)) or mock.Mock()
+    with scripted(core):
+        assert main([str(write_checkpoint(tmp_path)), "--chat-template", str(template), "--prompt", "x" * 10]) == 0
+    assert "prompt: 7 cached, 3 tokens at 6.0 tok/s;" in caplog.text
 
 
 def test_generation_flags_reach_the_engine(tmp_path, capsys):
