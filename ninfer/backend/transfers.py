@@ -35,4 +35,4 @@ def unpin(device: Device, address: int) -> None:
 
 
 def _native(spans: Spans) -> Any:
-    return ffi.from_buffer("NinferSpan[]", np.ascontiguousarray(spans, np.int64).reshape(-1))
+    return ffi.from_buffer("NinferSpan[]", np.ascontiguousarray(spans, np.int64).reshape(-1).data)

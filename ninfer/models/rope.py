@@ -37,8 +37,8 @@ def rope_of(config: Config, head_size: int) -> Rope:
             kept = np.interp(turns, [rope.number("low_freq_factor"), rope.number("high_freq_factor")], [0, 1])
             frequencies *= kept + (1 - kept) / rope.number("factor")
         case "yarn":
-            kept = _yarn_kept_shares(rope, len(periods))
-            frequencies = 1 / (_yarn_factor(rope) * periods) * (1 - kept) + frequencies * kept
+            shares = _yarn_kept_shares(rope, len(periods))
+            frequencies = 1 / (_yarn_factor(rope) * periods) * (1 - shares) + frequencies * shares
     return Rope(frequencies.astype(np.float32), _yarn_scale(rope) if kind == "yarn" else 1.0)
 
 
@@ -86,7 +86,7 @@ def _yarn_kept_shares(rope: Config, pairs: int) -> NDArray[np.float32]:
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
     ramp = (np.arange(pairs, dtype=np.float32) - fast) / (slow - fast or 0.001)
-    return (1 - ramp.clip(0, 1)).astype(np.float32)
+    return np.asarray(1 - ramp.clip(0, 1), np.float32)
 
 
 def _yarn_scale(rope: Config) -> float:
