@@ -15,6 +15,20 @@ MODEL = "tiny"
 MAX_TOKENS = 200
 
 
+def tool(name, description, **types):
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)[:1]}
+    return {"name": name, "description": description, "parameters": parameters}
+
+
+# In the words that the model was trained on.
+TOOLS = (
+    tool("get_weather", "Get the weather.", city="string", days="integer"),
+    tool("write_file", "Write a file.", path="string", content="string"),
+    tool("bash", "Run a command.", command="string"),
+)
+
+
 @dataclass(frozen=True)
 class Wishes:
     tools: tuple = ()  # functions, each with a name, a description and parameters
@@ -36,6 +50,7 @@ class Turn:
     call_ids: list
     ending: str  # "answer" or "calls", or else the API's own word
     tokens: tuple  # of the prompt and of the output
+    cached: int
     timings: dict
 
 
@@ -44,6 +59,7 @@ class Conversation:
         self.client = self._connect(url, api_key="unused", max_retries=0, timeout=PATIENCE)
         self.streamed = streamed
         self.history = []
+        self.extensions = {}  # fields of every request that the SDK does not know
 
     def say(self, text, wishes):
         self.history.append({"role": "user", "content": text})
@@ -67,6 +83,7 @@ class ChatCompletions(Conversation):
             fields["tools"] = [{"type": "function", "function": tool} for tool in wishes.tools]
             fields["tool_choice"] = named if wishes.named else wishes.choice
             fields["parallel_tool_calls"] = wishes.parallel
+        fields["extra_body"] = self.extensions
         if wishes.schema:
             described = {"name": "answer", "schema": wishes.schema, "strict": True}
             fields["response_format"] = {"type": "json_schema", "json_schema": described}
@@ -86,6 +103,7 @@ class ChatCompletions(Conversation):
             call_ids=[call.id for call in calls],
             ending={"stop": "answer", "tool_calls": "calls"}.get(choice.finish_reason, choice.finish_reason),
             tokens=(completion.usage.prompt_tokens, completion.usage.completion_tokens),
+            cached=completion.usage.prompt_tokens_details.cached_tokens,
             timings=last.timings,
         )
 
@@ -114,6 +132,7 @@ class Responses(Conversation):
             fields["tools"] = [{"type": "function", **tool} for tool in wishes.tools]
             fields["tool_choice"] = {"type": "function", "name": wishes.choice} if wishes.named else wishes.choice
             fields["parallel_tool_calls"] = wishes.parallel
+        fields["extra_body"] = self.extensions
         if wishes.schema:
             fields["text"] = {"format": {"type": "json_schema", "name": "answer", "schema": wishes.schema}}
         response = self._accumulate(fields) if self.streamed else self.client.responses.create(**fields)
@@ -127,6 +146,7 @@ class Responses(Conversation):
             call_ids=[call.call_id for call in calls],
             ending=("calls" if calls else "answer") if response.status == "completed" else response.status,
             tokens=(response.usage.input_tokens, response.usage.output_tokens),
+            cached=response.usage.input_tokens_details.cached_tokens,
             timings=response.timings,
         )
 
@@ -176,6 +196,7 @@ class Messages(Conversation):
             fields["tool_choice"] = {"type": "tool", "name": wishes.choice} if wishes.named else {"type": kind}
             if not wishes.parallel:
                 fields["tool_choice"]["disable_parallel_tool_use"] = True
+        fields["extra_body"] = self.extensions
         if wishes.schema:
             fields["output_config"] = {"format": {"type": "json_schema", "schema": wishes.schema}}
         if self.streamed:
@@ -194,5 +215,6 @@ class Messages(Conversation):
             call_ids=[call.id for call in calls],
             ending={"end_turn": "answer", "tool_use": "calls"}.get(message.stop_reason, message.stop_reason),
             tokens=(usage.input_tokens + (usage.cache_read_input_tokens or 0), usage.output_tokens),
+            cached=usage.cache_read_input_tokens,
             timings=last.timings,
         )

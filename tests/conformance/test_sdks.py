@@ -5,55 +5,9 @@ import json
 import jsonschema
 import pytest
 
-from tests.server.harness import ninfer_serve
+from .conversations import TOOLS, ChatCompletions, Messages, Responses, StoredResponses, Wishes
 
-from .conversations import MODEL, ChatCompletions, Messages, Responses, StoredResponses, Wishes
-
-FLAGS = "--device cpu --max-context 2048 --temperature 0 --presence-penalty 0 --spec mtp --spec-length-policy fixed"
-
-
-def tool(name, description, **types):
-    properties = {key: {"type": kind} for key, kind in types.items()}
-    parameters = {"type": "object", "properties": properties, "required": list(types)[:1]}
-    return {"name": name, "description": description, "parameters": parameters}
-
-
-# In the words that the model was trained on.
-TOOLS = (
-    tool("get_weather", "Get the weather.", city="string", days="integer"),
-    tool("write_file", "Write a file.", path="string", content="string"),
-    tool("bash", "Run a command.", command="string"),
-)
 TWO_CITIES = "What is the weather in Paris and Tokyo?"
-
-
-@pytest.fixture(scope="module")
-def model(test_data):
-    return test_data / "models/tiny-qwen3.5"
-
-
-@pytest.fixture(scope="module")
-def url(model):
-    with ninfer_serve(model, "--model-id", MODEL, *FLAGS.split()) as (_, url):
-        yield url
-
-
-@pytest.fixture(params=["whole", "streamed"])
-def streamed(request):
-    return request.param == "streamed"
-
-
-@pytest.fixture(params=[ChatCompletions, Responses, Messages])
-def api(request):
-    return request.param
-
-
-@pytest.fixture
-def chat(api, url, streamed):
-    conversation = api(url, streamed)
-    with conversation.client:
-        yield conversation
-
 
 with_stored_responses = pytest.mark.parametrize("api", [ChatCompletions, Responses, StoredResponses, Messages])
 
