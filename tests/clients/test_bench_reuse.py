@@ -8,7 +8,7 @@ SMALL = "random:tiny --device cpu --spec none --max-context 2048 --cached-tokens
 
 
 def test_each_tier_serves_its_turn(tmp_path):
-    flags = f"{SMALL} --runs 1 --host-cache-capacity 256MiB --disk-cache {tmp_path} --json"
+    flags = f"{SMALL} --max-concurrency 1 --runs 1 --host-cache-capacity 256MiB --disk-cache {tmp_path} --json"
     result = subprocess.run([sys.executable, SCRIPT, *flags.split()], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     device, host, disk = rows = json.loads(result.stdout)["results"]

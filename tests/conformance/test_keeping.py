@@ -160,7 +160,8 @@ def test_a_client_that_leaves_during_the_reply_finds_its_prompt(port, watch):
 
 
 def test_a_disk_cache_outlives_the_server(backend, tmp_path):
-    flags = f"--device {backend} --spec mtp --spec-length-policy fixed --max-context {POOL} --disk-cache {tmp_path}"
+    flags = f"--device {backend} --spec mtp --spec-length-policy fixed --max-context {POOL} --max-concurrency 1"
+    flags += f" --disk-cache {tmp_path}"
     scored = {"enable_thinking": False, "logprobs": True, "top_logprobs": 5, "cache_salt": "ours"}
     chat = [user(words(400, "restart"))]
 
