@@ -28,13 +28,15 @@ EVENT = pydantic.TypeAdapter(types.RawMessageStreamEvent)
 
 
 def validated(item, validate):
-    """Strictly, and with no field that the SDK does not declare but `timings`."""
-    return validate(json.dumps({key: item[key] for key in item.keys() - {"timings"}}), strict=True, extra="forbid")
+    """Strictly, and with no field that the SDK does not declare but `timings` and `constraint`."""
+    fields = {key: item[key] for key in item.keys() - {"timings", "constraint"}}
+    return validate(json.dumps(fields), strict=True, extra="forbid")
 
 
 def essence(message):
-    """Everything but the random ids."""
-    return message.model_dump(exclude={"id": True, "timings": True, "content": {"__all__": {"id", "parsed_output"}}})
+    """Everything but the random ids and our own additions."""
+    left_out = {"id": True, "timings": True, "constraint": True, "content": {"__all__": {"id", "parsed_output"}}}
+    return message.model_dump(exclude=left_out)
 
 
 @pytest.fixture
