@@ -61,7 +61,7 @@ class BlockFiles:
             for block, header in zip(blocks, headers, strict=False):
                 try:
                     extents.append(Extent(self._folder.open_block(block.file), 0, (header, block.content)))
-                except OSError as error:
+                except (BadFile, OSError) as error:
                     return {block.file: error}
                 files.callback(os.close, extents[-1].file)
             for block, failure in zip(blocks, self._io.read(extents, verify), strict=True):

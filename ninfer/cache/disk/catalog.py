@@ -86,6 +86,7 @@ class Catalog:
     def abandon(self, reservation: Reservation) -> None:
         with self._lock:
             self._condemned.add(reservation.name)
+            self._sweep_due |= reservation.name not in self.index.records  # deleted from outside
         released = False
         try:
             with self._current():  # so that no other process takes this for a crash
@@ -129,9 +130,10 @@ class Catalog:
     def _read_changes(self) -> None:
         names = self._folder.record_names()
         self._ignored &= names
-        # Removals first: a block of a record that is gone may be gone too.
         for name in self.index.records.keys() - names:
             self.index.remove(name)
+            if name.removesuffix(PENDING) + COMMITTED not in names:
+                self._sweep_due = True  # whoever removed it may not have lived to remove its blocks
         for name in names - self.index.records.keys() - self._ignored:
             try:
                 self.index.add(name, decode_record(self._folder.read_record(name)))

@@ -21,7 +21,7 @@ _RECORD_NAME = re.compile(rf"{_NAME}(\{COMMITTED}|\{PENDING})")
 _BLOCK_NAME = re.compile(rf"{_NAME}\{_BLOCK}")
 
 _READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK  # a link is not ours, and a pipe must not hang the store
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_CREATE = os.O_RDWR | os.O_CREAT | os.O_EXCL
 _LOCK_SECONDS = 30
 
 
@@ -63,6 +63,9 @@ class Folder:
 
     def open_block(self, name: bytes) -> int:
         file = open_direct(self.block_path(name), _READ)
+        if not stat.S_ISREG(os.fstat(file).st_mode):
+            os.close(file)
+            raise BadFile("is not a cache file")
         os.set_blocking(file, True)  # or io_uring might refuse to wait for the disk
         return file
 
@@ -85,7 +88,7 @@ class Folder:
 
     def create_record(self, name: str, content: bytes) -> int:
         """Returns it held, as `hold` does."""
-        file = os.open(self.records / name, _CREATE & ~os.O_WRONLY | os.O_RDWR, 0o600)
+        file = os.open(self.records / name, _CREATE, 0o600)
         try:
             _lock(file, fcntl.LOCK_SH)
             with open(file, "wb", closefd=False) as stream:
@@ -131,7 +134,7 @@ class Folder:
     @contextlib.contextmanager
     def _claimed(self, name: str) -> Iterator[bool]:
         try:
-            file = os.open(self.records / name, _READ)
+            file = os.open(self.records / name, _READ | os.O_RDWR)  # as NFS demands for an exclusive lock
         except OSError as error:
             if is_passing(error):
                 raise

@@ -20,7 +20,8 @@ class Index:
 
     def growth(self, record: Record) -> int:
         """The bytes that adding it would take."""
-        return record.bytes_on_disk + len(set(record.files).difference(self.users)) * record.block_file_bytes
+        new_files = {file for file in record.files if file not in self.users}
+        return record.bytes_on_disk + len(new_files) * record.block_file_bytes
 
     def add(self, name: str, record: Record) -> None:
         self.nbytes += self.growth(record)
