@@ -52,7 +52,7 @@ class PrefixCache:
         self._staleness = pages.pool.size * PAGE_TOKENS  # what is unlikely to be used counts as this much older
         self.tiers = Tiers(pools, copier, has_disk=sizes.has_disk, discount=self._staleness)
         self._tree = self.tiers.tree
-        self._state_blocks = sizes.state
+        self.state_blocks = sizes.state
         self._copier = copier
         self._time = 0
         self._loading: set[Tier] = set()
@@ -146,12 +146,12 @@ class PrefixCache:
         checkpoint.ends_prompt |= Role.ENDS_PROMPT in role
         if Tier.DEVICE not in checkpoint.places:
             full, partial = table.pages[: len(path.keys)], table.pages[len(path.keys) : pages_for(len(path))]
-            if not self.tiers.make_room(Tier.DEVICE, len(partial) + self._state_blocks, below=value + 1):
+            if not self.tiers.make_room(Tier.DEVICE, len(partial) + self.state_blocks, below=value + 1):
                 if not checkpoint.places:
                     self._tree.remove(checkpoint)
                 return
             pool.hold(full)
-            copy, state = pool.take(len(partial)), pool.take(self._state_blocks)
+            copy, state = pool.take(len(partial)), pool.take(self.state_blocks)
             if settle and state:
                 self._copier.settle(slot)
             self._copier.copy(End(Tier.DEVICE, partial, slot), End(Tier.DEVICE, copy, state))

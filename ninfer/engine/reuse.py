@@ -51,6 +51,10 @@ class NoReuse:
     def pass_marks(self, lane: Lane) -> None:
         """The latest step has taken it to one or more."""
 
+    def prepare_pause(self) -> bool:
+        """Makes room for a checkpoint, if there can be any. False means to ask again once a copy is done."""
+        return True
+
     def leave(self, lane: Lane) -> None:
         self.pages.leave(lane.table.pages)
 
@@ -113,6 +117,10 @@ class Reuse(NoReuse):
         self._save(lane, lane.processed, role)
         if Role.INTERVAL in role:  # the others are near the first token, which nothing should delay
             self._cache.tiers.write_behind()
+
+    def prepare_pause(self) -> bool:
+        pages, needed = self.pages, self._cache.state_blocks + 1
+        return needed > pages.pool.size - pages.most + pages.spare or self.make_room(needed)
 
     def leave(self, lane: Lane) -> None:
         job = lane.job

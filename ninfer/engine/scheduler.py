@@ -172,7 +172,8 @@ class Scheduler:
         """Gives each lane the pages for its next rows. Returns the lanes that can run them."""
         while True:
             for lane in [lane for lane in self.running.values() if lane.is_pausing and lane.is_at_rest]:
-                self._pause(lane)
+                if self._reuse.prepare_pause():
+                    self._pause(lane)
             active = [lane for lane in self.running.values() if lane.is_active]
             ready = [lane for lane in active if self._extend(lane)]
             if len(ready) == len(active) or not self._choose_to_pause(active):

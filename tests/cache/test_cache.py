@@ -2,6 +2,7 @@ import pytest
 
 from ninfer.backend.device import Device
 from ninfer.backend.memory import Arena
+from ninfer.cache.host import HostBlocks, Pinner
 from ninfer.cache.layout import Layout
 from ninfer.cache.pool import BlockPool, pages_for
 
@@ -20,6 +21,26 @@ def test_the_pool_reuses_pages_before_it_touches_new_ones():
     first, second = pool.take(2), pool.take(3)
     pool.release(first)
     assert (first, second, pool.take(3), pool.free) == ([0, 1], [2, 3, 4], [0, 1, 5], 2)
+
+
+def test_a_free_page_is_found_by_its_key_until_it_is_reused_and_the_last_of_a_sequence_goes_first():
+    pool, keys = BlockPool(4), [b"a", b"b", b"c"]
+    pages = [pool.name(page, key) for page, key in zip(pool.take(3), keys, strict=True)]
+    pool.release(pages)
+    assert (pool.free, pool.find(keys, 4)) == (4, ([0, 1, 2, -1], [3]))
+    assert pool.take(2) == [3, 2]
+    assert pool.find(keys, 3) == ([0, 1, -1], [2])
+    assert pool.name(3, b"a") == 0
+
+
+def test_host_memory_is_taken_a_slab_at_a_time_and_aligned():
+    with Device("cpu") as device:
+        pinner = Pinner(device)
+        blocks = HostBlocks(10, 5000, 4, pinner)
+        addresses = blocks.addresses([9, 0, 1]).tolist()
+        assert sorted(slab.nbytes for slab in pinner._pinned) == [2 * 8192, 4 * 8192]
+    assert [address % 4096 for address in addresses] == [0, 0, 0]
+    assert [buffer.ctypes.data for buffer in blocks.buffers([9, 0, 1])] == addresses
 
 
 @pytest.mark.parametrize(("tokens", "pages"), [(0, 0), (1, 1), (64, 1), (65, 2)])

@@ -29,10 +29,6 @@ def planned(device, model="random:qwen3.8-27b:nvfp4", **options):
     return plan_memory(builder_for(config)(config, loader), loader, EngineOptions(**options), 248077)
 
 
-def total(plan):
-    return plan.weights + plan.kv + plan.state + plan.buffers
-
-
 def test_with_memory_to_spare_every_lane_gets_the_models_context_and_no_more(cpu):
     plan, _ = planned(cpu, max_concurrency=2)
     assert plan.limits.context == 262144
@@ -43,20 +39,51 @@ def test_with_memory_to_spare_every_lane_gets_the_models_context_and_no_more(cpu
 @pytest.mark.parametrize("limit", [{"vram_budget": 22 * GIB}, {"memory_headroom": 178 * GIB}])
 def test_the_context_is_the_longest_that_fits(cpu, limit):
     plan, _ = planned(cpu, max_concurrency=4, **limit)
-    assert 22 * GIB - (16 << 20) < total(plan) <= 22 * GIB
+    assert 22 * GIB - (16 << 20) < plan.total <= 22 * GIB
     assert plan.limits.context == plan.limits.pages * 64 < 262144
 
 
+def test_spare_memory_goes_to_the_prefix_cache_only_if_there_is_one(cpu):
+    plan, workspace = planned(cpu, max_context=65536)
+    assert plan.checkpoints > 2 * plan.kv + 16 * plan.state
+    assert workspace.pages.memory.nbytes == plan.kv + plan.checkpoints
+    assert "for checkpoints" in "".join(plan.describe())
+    assert planned(cpu, max_context=65536, prefix_reuse=False)[0].checkpoints == 0
+
+
+def test_checkpoints_never_shorten_the_context(cpu):
+    plans = [planned(cpu, vram_budget=22 * GIB, prefix_reuse=reuse)[0] for reuse in (True, False)]
+    assert plans[0].limits == plans[1].limits
+
+
+@pytest.mark.parametrize(("options", "context"), [({}, 126336), ({"max_context": 4096}, 4096)])
+def test_the_context_capacity_covers_pages_state_and_checkpoints(cpu, options, context):
+    plan, _ = planned(cpu, context_capacity=8 * GIB, max_concurrency=2, **options)
+    assert 8 * GIB - (4 << 20) < plan.kv + plan.state + plan.checkpoints <= 8 * GIB
+    assert plan.limits.context == context
+
+
+def test_a_240k_request_with_two_lanes_and_mtp_fits_31_gib(backend):
+    options = {"max_context": 245760, "max_concurrency": 2, "spec": "mtp", "kv_dtype": "fp8", "vram_budget": 31 * GIB}
+    with Device(backend) as device:
+        if not device.is_gpu:
+            device.free_bytes = lambda: 200 * GIB
+        source = open_source("random:qwen3.8-27b:mixed")
+        plan, *_ = startup._plan_model(device, source, EngineOptions(**options), 248077)
+    assert plan.limits.context == 245760
+    assert plan.total <= 31 * GIB
+
+
 def test_the_automatic_chunk_shrinks_before_the_model_is_refused(cpu):
-    roomy, _ = planned(cpu, max_context=8192)
-    tight, _ = planned(cpu, max_context=8192, vram_budget=total(roomy) - 1)
+    roomy, _ = planned(cpu, max_context=8192, prefix_reuse=False)
+    tight, _ = planned(cpu, max_context=8192, vram_budget=roomy.total - 1)
     assert tight.limits.chunk < roomy.limits.chunk
     assert tight.limits.context == 8192
 
 
 def test_a_model_that_does_not_fit_says_by_how_much_and_what_helps(cpu):
     options = {"model": "random:qwen3.8-27b", "max_context": 8192, "prefill_chunk": 256, "max_concurrency": 2}
-    needed = total(planned(cpu, kv_capacity=8192, **options)[0])
+    needed = planned(cpu, kv_capacity=8192, prefix_reuse=False, **options)[0].total
     with pytest.raises(DeviceError, match=r"^the model does not fit.* 3\.00 GiB too little; try .*$") as refusal:
         planned(cpu, vram_budget=needed - 3 * GIB, **options)
     for flag in ("--quantize nvfp4", "--max-context", "--max-concurrency", "--vram-budget"):
@@ -68,6 +95,8 @@ def test_a_model_that_does_not_fit_says_by_how_much_and_what_helps(cpu):
     [
         ({"max_context": 262145}, "max_context"),
         ({"max_context": 4096, "kv_capacity": 2048}, "kv_capacity"),
+        ({"max_context": 65536, "context_capacity": 4 * GIB}, "context_capacity"),
+        ({"context_capacity": 1 << 20}, "context_capacity"),
         ({"max_concurrency": 0}, "max_concurrency"),
         ({"prefill_chunk": -1}, "prefill_chunk"),
     ],

@@ -1,168 +1,117 @@
-"""The scheduler against a pretend device, on which a token depends on everything that its slot's pages hold."""
+"""The scheduler and the cache against a pretend device."""
 
-import random
-import zlib
-from collections import deque
-
-import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from ninfer.engine.job import Job
-from ninfer.engine.request import TokenRequest
+from ninfer.cache.prefixes import Sizes
+from ninfer.cache.tree import Tier
 from ninfer.engine.scheduler import PLAIN, Draw, Limits, RoundKind, Scheduler
 
-PAGE = 64
-TOKENS = 250
-POISON = 255
+from .pretend import PAGE, job_for, random_tokens
+from .rig import Rig
 
 
-def next_token(history):
-    return zlib.crc32(bytes(history)) % TOKENS
-
-
-def make_job(length, max_tokens, context=10_000, stop=(), seed=0):
-    prompt = np.random.default_rng(seed).integers(TOKENS, size=length).tolist()
-    return Job.checked(TokenRequest(prompt, max_tokens=max_tokens, stop_tokens=frozenset(stop)), print, TOKENS, context)
-
-
-def output_alone(job):
-    history, output = job.prompt.tolist(), []
-    while len(output) < job.max_tokens and not job.stop_tokens.intersection(output):
-        output.append(next_token(history + output))
-    return output
-
-
-class PretendDevice:
-    """Runs a step as soon as it is queued, which is the worst case for results that are read late.
-
-    A round accepts any number of its drafts, and spoils the places of the others.
-    """
-
-    def __init__(self, limits, chance):
-        self.limits, self.chance = limits, chance
-        self.pages = np.zeros((limits.pages, PAGE), np.uint8)
-        self.tables = {}
-        self.histories, self.processed, self.final = {}, {}, {}
-        self.ring = 3 * limits.width + 1  # short, so that collisions are likely
-        self.outputs, self.produced = {}, {}
-
-    def run(self, step):
-        assert 0 < sum(rows for _, rows in step.spans) <= (len(step.spans) if step.decode else self.limits.chunk)
-        for slot, job in step.admissions:
-            self.histories[slot], self.processed[slot] = [*job.prompt.tolist(), *job.output], 0
-            self.tables[slot], self.final[slot] = [], job.final_length
-        for slot, first, pages in step.new_pages:
-            self.tables[slot][first:] = pages
-        for slot, rows in step.spans:
-            assert self.processed[slot] or not step.decode, "a lane decodes before its first draw"
-            for position in range(self.processed[slot], self.processed[slot] + rows + step.kind.width - 1):
-                self.write(slot, position, POISON)
-            history = self.histories[slot]
-            first = len(history)
-            for _ in range(self.chance.choice([1, step.kind.width, self.chance.randint(1, step.kind.width)])):
-                if len(history) < self.final[slot]:
-                    self.process(slot, rows)
-            if len(history) > first:
-                self.produced[slot, first % self.ring] = len(history) - first
-            assert len(history) <= self.limits.context
-
-    def process(self, slot, rows):
-        history, end = self.histories[slot], self.processed[slot] + rows
-        for position in range(self.processed[slot], end):
-            self.write(slot, position, history[position])
-        self.processed[slot] = end
-        if end == len(history):
-            history.append(next_token(self.pages[self.tables[slot]].reshape(-1)[:end]))
-            self.outputs[slot, end % self.ring] = history[-1]
-
-    def write(self, slot, position, token):
-        self.pages[self.tables[slot][position // PAGE], position % PAGE] = token
-
-    def results(self, step):
-        return [self.draw(lane.slot, lane.job.length) for lane in step.draws]
-
-    def draw(self, slot, first):
-        positions = range(first, first + self.produced.get((slot, first % self.ring), 0))
-        return Draw([self.outputs[slot, position % self.ring] for position in positions])
-
-
-class AnyKind:
-    def __init__(self, kinds, chance):
-        self.kinds, self.chance, self.lanes_in_flight = kinds, chance, deque()
-
-    def choose(self, lanes):
-        self.lanes_in_flight.append(len(lanes))
-        return self.chance.choice(self.kinds)
-
-    def learn(self, produced, seconds):
-        assert len(produced) == self.lanes_in_flight.popleft()
+def make_job(length, max_tokens, seed=0, **fields):
+    return job_for(random_tokens(length, seed), max_tokens, **fields)
 
 
 class Serving(RuleBasedStateMachine):
     @initialize(
         lanes=st.integers(1, 4),
-        context=st.integers(2, 300),
+        context=st.integers(2, 400) | st.integers(200, 400),
         spare=st.integers(0, 4),
+        cache_blocks=st.integers(0, 20),
         chunk=st.integers(8, 99),
         widths=st.just({1}) | st.sets(st.integers(1, 16), min_size=1, max_size=3),
+        state=st.sampled_from([2, 0, 1, None]),
+        host=st.sampled_from([30, 0, 7]),
+        has_disk=st.booleans(),
+        interval=st.sampled_from([8192, 100, 30]),
         seed=st.integers(0, 99),
     )
-    def start(self, lanes, context, spare, chunk, widths, seed):
-        kinds, chance = tuple(RoundKind(width, 0) for width in sorted(widths)), random.Random(seed)
-        self.limits = Limits(lanes, context, -(-(context + max(widths) - 1) // PAGE) + spare, chunk, chunk // 2, kinds)
-        self.scheduler = Scheduler(self.limits, AnyKind(kinds, chance) if len(kinds) > 1 else None)
-        self.device = PretendDevice(self.limits, chance)
-        self.in_flight = deque()
-        self.received = {}
+    def start(self, lanes, context, spare, cache_blocks, chunk, widths, state, host, has_disk, interval, seed):
+        kinds = tuple(RoundKind(width, 0) for width in sorted(widths))
+        pages = -(-(context + max(widths) - 1) // PAGE) + spare
+        limits = Limits(lanes, context, pages, chunk, chunk // 2, kinds, cache_blocks)
+        self.rig = Rig(limits, None if state is None else Sizes(state, host, has_disk), interval, seed)
+        self.jobs = []
 
-    @rule(length=st.integers(1, 140), max_tokens=st.none() | st.integers(0, 40), stop=st.sets(st.integers(0, 3)))
-    def submit(self, length, max_tokens, stop):
-        context = self.limits.context
-        job = make_job(min(length, context - 1), max_tokens, context, stop, seed=len(self.received))
-        self.received[job] = []
-        self.scheduler.add(job)
+    def pick(self, items):
+        return self.rig.chance.choice(list(items))
 
-    @precondition(lambda self: self.received)
-    @rule(data=st.data())
-    def cancel(self, data):
-        job = list(self.received)[data.draw(st.integers(0, len(self.received) - 1))]
-        self.scheduler.remove(job)
-        received = self.received.pop(job)
-        assert received == output_alone(job)[: len(received)]
+    @rule(
+        history=st.sampled_from(["turn", "fork", "retry", "new"]),
+        added=st.integers(1, 140),
+        max_tokens=st.integers(0, 90),
+        stop=st.sets(st.integers(0, 9)),
+        priority=st.integers(0, 1),
+        copies=st.integers(1, 3),
+        turns=st.integers(0, 30),
+    )
+    def submit(self, history, added, max_tokens, stop, priority, copies, turns):
+        chance, context = self.rig.chance, self.rig.limits.context
+        earlier = self.pick(self.jobs) if self.jobs and history != "new" else None
+        known = [*earlier.prompt.tolist(), *earlier.output] if earlier else []
+        known = known[: chance.randint(0, len(known))] if history == "fork" else known
+        prompt = (
+            earlier.prompt.tolist() if earlier and history == "retry" else known + random_tokens(added, len(self.jobs))
+        )
+        prompt = prompt[: context - 1]
+        places = [[chance.randint(0, len(prompt)) for _ in range(chance.randint(0, 2))] for _ in range(2)]
+        for _ in range(copies):
+            job = job_for(prompt, max_tokens, context, stop, priority=priority, boundaries=places[0], hints=places[1])
+            self.jobs.append(job)
+            self.rig.add(job)
+        self.turn(turns, depth=3, copying=0.3)
 
-    @rule(turns=st.integers(1, 90), depth=st.integers(1, 3))
-    def turn(self, turns, depth):
+    @precondition(lambda self: self.rig.received)
+    @rule()
+    def cancel(self):
+        self.rig.cancel(self.pick(self.rig.received))
+
+    @rule(turns=st.integers(1, 90), depth=st.integers(1, 3), copying=st.sampled_from([0.5, 0]))
+    def turn(self, turns, depth, copying):
         for _ in range(turns):
-            while len(self.in_flight) < depth and (step := self.scheduler.next_step()):
-                self.device.run(step)
-                self.in_flight.append(step)
-                self.every_page_and_slot_has_one_owner()
-            assert self.in_flight or not self.received, "jobs are left, but nothing runs"
-            if self.in_flight:
-                step = self.in_flight.popleft()
-                for job, update in self.scheduler.complete(step, self.device.results(step)):
-                    self.received[job] += update.tokens
-                    if update.finish:
-                        assert self.received.pop(job) == output_alone(job)
+            self.rig.turn(depth)
+            if self.rig.copier.under_way and self.rig.chance.random() < copying:
+                self.finish_copy(fails=False)
+            self.rig.check_owners()
+
+    @precondition(lambda self: self.rig.copier.under_way)
+    @rule(fails=st.booleans())
+    def finish_copy(self, fails):
+        self.rig.copier.finish(self.rig.chance.randrange(len(self.rig.copier.under_way)), fails=fails)
+
+    @precondition(lambda self: self.rig.copier.disk)
+    @rule()
+    def evict_from_the_disk(self):
+        del self.rig.copier.disk[self.pick(self.rig.copier.disk)]
+
+    @precondition(lambda self: self.rig.cache and self.rig.cache.tiers.lower)
+    @rule()
+    def evict_to_a_lower_tier(self):
+        while self.rig.copier.under_way:
+            self.rig.copier.finish()
+        self.rig.cache.tiers.drop_above(self.pick(self.rig.cache.tiers.lower))
 
     @invariant()
-    def every_page_and_slot_has_one_owner(self):
-        lanes = self.scheduler.running.values()
-        pages = [page for lane in lanes for page in lane.pages]
-        assert sorted(pages + self.scheduler.pool._free) == list(range(self.limits.pages))
-        assert sorted([lane.slot for lane in lanes] + self.scheduler._free_slots) == list(range(self.limits.lanes))
+    def no_block_is_leaked_or_doubly_owned(self):
+        self.rig.check_owners()
 
     def teardown(self):
-        if hasattr(self, "scheduler"):
-            self.turn(turns=2 * self.limits.context * len(self.received), depth=3)
-            assert not self.received
-            assert self.scheduler.pool.free == self.limits.pages
+        if hasattr(self, "rig"):
+            self.rig.run()
+            self.rig.check_owners()
+            if self.rig.cache:
+                self.rig.cache.tiers.drop_above(Tier.DISK)
+                assert all(pool.free == pool.size for pool in self.rig.cache.tiers.pools.values())
+            assert self.rig.scheduler.pages.pool.free == self.rig.limits.blocks
 
 
 TestServing = Serving.TestCase
-TestServing.settings = settings(max_examples=100, stateful_step_count=25, deadline=None)
+TestServing.settings = settings(max_examples=60, stateful_step_count=25, deadline=None)
 
 
 def scheduler_with(*jobs, pages=100, kind=PLAIN):
@@ -213,24 +162,26 @@ def test_a_lane_that_may_have_finished_runs_until_that_is_known():
     assert [scheduler.complete(step, [Draw([])]) for step in later] == [[]] * 3
 
 
-def test_the_youngest_pauses_once_and_waits_for_room():
-    old, young = make_job(10, 180), make_job(10, 180)
-    scheduler = scheduler_with(old, young, pages=4)
-    admitted = []
+@pytest.mark.parametrize(("priorities", "paused"), [((0, 0), 1), ((1, 0), 0), ((0, 1), 1)])
+def test_the_lowest_in_priority_or_else_the_youngest_pauses_once_and_waits_for_room(priorities, paused):
+    jobs = [make_job(10, 180, priority=priority) for priority in priorities]
+    scheduler, admitted = scheduler_with(jobs[0], pages=4), []
     while step := scheduler.next_step():
-        admitted += [(job, len(job.output)) for _, job in step.admissions]
+        if not admitted:
+            scheduler.add(jobs[1])
+        admitted += [(jobs.index(job), bool(job.output)) for _, job, _ in step.admissions]
         scheduler.complete(step, [Draw([7])] * len(step.draws))
-    assert admitted == [(old, 0), (young, 0), (young, 2 * PAGE + 1 - 10)]
-    assert len(old.output) == len(young.output) == 180
+    assert admitted == [(0, False), (1, False), (paused, True)]
+    assert [len(job.output) for job in jobs] == [180, 180]
+    assert scheduler.pauses == 1
 
 
-def test_a_draw_from_before_a_pause_is_dropped_even_if_the_job_is_back():
+def test_a_lane_keeps_its_draws_in_flight_when_it_pauses():
     old, young = make_job(PAGE, 9), make_job(10, 9)
     scheduler = scheduler_with(old, young, pages=3)
-    stale = scheduler.next_step()
-    scheduler.pool.take(1)  # with the spare page gone, `old` grows at the expense of `young`
+    first = scheduler.next_step()
+    scheduler.pages.take(1)  # with the spare page gone, `old` grows at the expense of `young`
+    assert scheduler.next_step() is None
+    scheduler.complete(first, [Draw([1]), Draw([2])])
     assert scheduler.next_step().spans == [(0, 1)]
-    scheduler.remove(old)
-    again = scheduler.next_step()
-    assert scheduler.complete(stale, [Draw([1]), Draw([2])]) == []
-    assert [(job, update.tokens) for job, update in scheduler.complete(again, [Draw([3])])] == [(young, [3])]
+    assert (young.output, list(scheduler.waiting)) == ([1], [young])

@@ -62,17 +62,8 @@ def test_a_stop_token_or_a_limit_cuts_an_accepted_run_at_every_offset(backend):
             cut, stopped = generate(core, replace(distinct, max_tokens=count), replace(distinct, stop_tokens=stop))
             assert cut.tokens == stopped.tokens == whole.tokens[:count]
             assert (cut.last.finish, stopped.last.finish) == ("length", "stop")
-            assert stopped.accepted == count - 1 - (count - 1) // 5
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    from tests.models.published import publish
-    from tests.models.test_logits import LLAMA
-
-    folder = tmp_path_factory.mktemp("llama")
-    publish(folder, LLAMA)
-    return folder
+            # The token that ends a round is its own draw, even where a draft foresaw it.
+            assert stopped.accepted == cut.accepted == count - 1 - (count + 3) // 5
 
 
 def test_a_model_without_a_drafter_gets_copy_drafts(llama, backend):
