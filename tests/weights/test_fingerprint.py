@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import time
@@ -103,3 +104,10 @@ def test_random_models_and_drafters_differ_by_shape_and_format():
 
     assert all_of_them() == all_of_them()
     assert len(set(all_of_them())) == 7
+
+
+def test_fingerprints_outlive_releases(folder):
+    """Another value would make users' disk caches unreachable."""
+    (folder / WEIGHTS).write_bytes(b"")
+    described = b'[{"model_type": "llama", "rope_theta": 1}, ["99aa06d3014798d86001c324468d497f"]]'
+    assert of(folder) == hashlib.sha256(described).digest()

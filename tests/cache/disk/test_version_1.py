@@ -7,6 +7,7 @@ import xxhash
 from ninfer.cache.disk import Checkpoint
 
 from .rig import BLOCK, content, files, load, open_store, save
+from .test_engine import PROMPT, serve
 
 IDENTITY = hashlib.sha256(b"model").digest()
 CHECKPOINT = Checkpoint(b"K" * 32, 100_000, (b"A" * 32, b"B" * 32), b"opaque")
@@ -59,3 +60,17 @@ def test_written_files_are_as_specified(tmp_path):
     assert names.keys() == {block(key) for key in CHECKPOINT.blocks}
     [path] = files(tmp_path, "*.checkpoint")
     assert path.read_bytes() == record([names[block(key)] for key in CHECKPOINT.blocks])
+
+
+def test_the_engine_names_its_entries_as_specified(backend, tmp_path):
+    def sha(data):
+        return hashlib.sha256(data).digest()
+
+    serve(backend, tmp_path)
+    records = {data[96:104]: data for data in (path.read_bytes() for path in files(tmp_path, "*.checkpoint"))}
+    data, tokens = records[u64(99)], b"".join(token.to_bytes(4, "little") for token in PROMPT[:99])
+    page = sha(sha(b"") + tokens[:256])
+    key, count = sha(page + tokens[256:]), int.from_bytes(data[104:112], "little")
+    others = [sha(key + f"block {number}".encode()) for number in range(count - 1)]
+    assert (data[56:88], data[120 + 48 * count : -16]) == (key, sha(b"") + tokens)
+    assert [data[120 + 48 * index :][:32] for index in range(count)] == [page, *others]
