@@ -202,9 +202,12 @@ class Scheduler:
         return True
 
     def _pause(self, lane: Lane) -> None:
-        self.remove(lane.job)
-        insort_left(self.waiting, lane.job, key=_PRIORITY)
+        self._send_back(lane.job)
         self.pauses += 1
+
+    def _send_back(self, job: Job) -> None:
+        self.remove(job)
+        insort_left(self.waiting, job, key=_PRIORITY)
 
     def _vacate(self, lane: Lane) -> None:
         self._reuse.leave(lane)
@@ -246,8 +249,7 @@ class Scheduler:
         elif is_intact:
             lane.job.note_start(lane.start)
         else:
-            self.remove(lane.job)
-            insort_left(self.waiting, lane.job, key=_PRIORITY)
+            self._send_back(lane.job)
 
     def _advance(self, step: Step, lane: Lane, rows: int) -> None:
         table = lane.table

@@ -97,8 +97,9 @@ def test_state_comes_back_from_each_tier_byte_for_byte(backend, options, tmp_pat
 
 
 @pytest.mark.parametrize("spec", ["none", "ngram", "mtp", "dflash", "dflash2", "llama"])
-def test_a_next_turn_agrees_with_a_cold_one_however_the_reply_ended(backend, spec, tmp_path, request):
-    """Rounds are in flight at each end. A state that lacks or adds one token is as far off as `astray` is."""
+def test_a_next_turn_agrees_with_a_cold_one_however_the_reply_ended(backend, spec, tmp_path, request, monkeypatch):
+    """Rounds in flight at the end settle the state; without any, the cache must. A state that lacks one token is as
+    far off as `astray` is."""
     options = {"model": request.getfixturevalue("llama"), "spec": "ngram"} if spec == "llama" else {"spec": spec}
     options |= {} if spec == "none" else {"draft_tokens": 3}
     with opened(backend, disk_cache=tmp_path, host_cache_capacity=HOST, **options) as core:
@@ -107,7 +108,10 @@ def test_a_next_turn_agrees_with_a_cold_one_however_the_reply_ended(backend, spe
             if ending == "stop":
                 [whole] = generate(core, replace(first, cache_salt="trial"))
                 first = replace(first, max_tokens=99, stop_tokens=frozenset(whole.tokens[-1:]))
-            [reply] = generate(core, first)
+            with monkeypatch.context() as patch:
+                if tier != "device":
+                    patch.setattr(Runner, "has_room", property(lambda runner: not runner.steps_in_flight))
+                [reply] = generate(core, first)
             assert reply.last.finish == ending
             history = [*first.prompt, *reply.tokens]
             move_to(core, tier)
