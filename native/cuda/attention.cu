@@ -41,11 +41,10 @@ __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_const
   partial.finish(op, row, head, column);
 }
 
-int tune(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-
+// Up to 16 queries fit in one warp's operand, and the portable kernel's smaller blocks start and end sooner.
 AttentionKernel choose_kernel(Gpu& gpu, const NinferAttention& op) {
   const int queries = (op.batch.width ? op.batch.width : op.batch.row_count) * (op.query_heads / op.kv_heads);
-  if (gpu.features.warpgroup_mma && queries > tune("T_Q", 16)) return warpgroup_attention(gpu, op.head_size);
+  if (gpu.features.warpgroup_mma && queries > 16) return warpgroup_attention(gpu, op.head_size);
   return portable_attention(gpu, op.head_size, queries);
 }
 

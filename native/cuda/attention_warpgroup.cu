@@ -40,10 +40,10 @@ struct SharedMemory {
 
   __device__ void init_barriers(int busy_teams) {
     const int lane = lane_index();
-    if (lane < kStages) filled[lane].init(kFetchThreads), emptied[lane].init(busy_teams * kTeamWarps);
+    if (lane < kStages) filled[lane].init(kTeamWarps), emptied[lane].init(busy_teams * kTeamWarps);
     if (lane < kTeams) turns[lane].init(kTeamWarps);
-    if (lane < 2) landed[lane].init(1), landing_read[lane].init(kFetchThreads);
-    if (lane == 0) ring_unused.init(busy_teams * kFetchThreads);
+    if (lane < 2) landed[lane].init(1), landing_read[lane].init(kTeamWarps);
+    if (lane == 0) ring_unused.init(busy_teams * kTeamWarps + kFetchThreads);
     fence_async_proxy();
   }
 };
@@ -67,16 +67,12 @@ class Fetcher {
   __device__ __forceinline__ void request_pages() const {
     for (int ahead = 0; ahead < kPagesAhead; ahead++) prefetch_page(item_.first_page() + ahead);
     wait_for_inputs();
-    for (int tile = first_; tile < end_; tile++) {
+    for (int tile = first_; quantized() && tile < end_; tile++) {
       const uint8_t* source = address_of(tile);
       const int bytes = tile % 2 ? op_.head_bytes - op_.key_bytes : op_.key_bytes;
       shared_.landing_read[tile % 2].wait(landing_lap(tile) ^ 1);
-      if (quantized()) {
-        shared_.landed[tile % 2].arrive_expecting(bytes);
-        copy_bulk(shared_.pages.landings[tile % 2], source, bytes, shared_.landed[tile % 2], evict_normal_policy());
-      } else {
-        shared_.landed[tile % 2].arrive();  // nothing lands, but the barriers keep the prefetches in step
-      }
+      shared_.landed[tile % 2].arrive_expecting(bytes);
+      copy_bulk(shared_.pages.landings[tile % 2], source, bytes, shared_.landed[tile % 2], evict_normal_policy());
       if (tile % 2) prefetch_page(tile / 2 + kPagesAhead);
     }
   }
@@ -84,31 +80,45 @@ class Fetcher {
   // By a warpgroup.
   __device__ __forceinline__ void fill_tiles() const {
     wait_for_inputs();
+    if (first_ < end_) quantized() ? decode_tiles() : copy_tiles();
+    shared_.ring_unused.arrive();  // the teams know this already, but compute-sanitizer wants it from every thread
+  }
+
+ private:
+  __device__ __forceinline__ void decode_tiles() const {
     Stage stage;
     for (int tile = first_; tile < end_; tile++, stage = stage.next()) {
       const int format = tile % 2 ? op_.value_format : op_.key_format;
       const KeyRange present = item_.present(tile / 2);
-      PageTile<kHeadSize>& target = shared_.pages.tiles[stage.index];
+      QuantizedShare<kHeadSize> share;
       shared_.landed[tile % 2].wait(landing_lap(tile));
-      if (quantized()) {
-        QuantizedShare<kHeadSize> share;
-        share.load(format, shared_.pages.landings[tile % 2]);
-        shared_.landing_read[tile % 2].arrive();
-        shared_.emptied[stage.index].wait(stage.lap ^ 1);
-        share.store(format, target, present);
-        shared_.filled[stage.index].arrive();
-      } else {
-        const uint8_t* source = address_of(tile);
-        shared_.landing_read[tile % 2].arrive();
-        shared_.emptied[stage.index].wait(stage.lap ^ 1);
-        target.fetch(source, present);
-        shared_.filled[stage.index].arrive_after_copies();
-      }
+      share.load(format, shared_.pages.landings[tile % 2]);
+      fence_async_proxy();  // an arrival alone can overtake the loads, and so can the next copy
+      shared_.landing_read[tile % 2].arrive_as_warp();
+      share.store(format, empty_tile(stage), present);
+      shared_.filled[stage.index].arrive_as_warp();
     }
-    wait_for_copies<0>();
   }
 
- private:
+  // A tile is announced once the next is on its way.
+  __device__ __forceinline__ void copy_tiles() const {
+    Stage stage, previous;
+    for (int tile = first_; tile < end_; tile++, previous = stage, stage = stage.next()) {
+      const uint8_t* source = address_of(tile);
+      empty_tile(stage).fetch(source, item_.present(tile / 2));
+      if (tile % 2 && threadIdx.x % kFetchThreads == 0) prefetch_page(tile / 2 + kPagesAhead);
+      wait_for_copies<1>();
+      if (tile > first_) shared_.filled[previous.index].arrive_as_warp();
+    }
+    wait_for_copies<0>();
+    shared_.filled[previous.index].arrive_as_warp();
+  }
+
+  __device__ PageTile<kHeadSize>& empty_tile(Stage stage) const {
+    shared_.emptied[stage.index].wait(stage.lap ^ 1);
+    return shared_.pages.tiles[stage.index];
+  }
+
   __device__ bool quantized() const { return op_.key_format != NINFER_KV_BF16; }
   __device__ int landing_lap(int tile) const { return (tile - first_) / 2 % 2; }
   __device__ const uint8_t* address_of(int tile) const { return item_.keys(tile / 2) + tile % 2 * op_.key_bytes; }
@@ -140,7 +150,7 @@ class Team {
     sync_threads<kFetchThreads>(1 + team_);
     if (item_.has_pages()) attend();
 
-    shared_.ring_unused.arrive();
+    shared_.ring_unused.arrive_as_warp();
     shared_.ring_unused.wait(0);
     warp_.store(shared_.results);
     __syncwarp();

@@ -23,14 +23,14 @@ struct HandoverMemory {
   // One for each warp and its twin in the other team. compute-sanitizer loses track of a hardware barrier here.
   Barrier twins[kPanelTiles];
 
-  __device__ void sync_with_twin_warp(int parity) {
-    twins[warp_in_team()].arrive();
-    twins[warp_in_team()].wait(parity);
+  __device__ void sync_with_twin_warp(int warp, int parity) {
+    twins[warp].arrive();
+    twins[warp].wait(parity);
   }
 };
 
 template <int kKept, int kGroups>
-__device__ __forceinline__ void hand_over(float (&kept)[kKept][4], const float (&sums)[kGroups][4], int team,
+__device__ __forceinline__ void hand_over(float (&kept)[kKept][4], const float (&sums)[kGroups][4], int team, int warp,
                                           HandoverMemory& memory) {
   const int thread = threadIdx.x % kTeamThreads;
 #pragma unroll
@@ -40,9 +40,9 @@ __device__ __forceinline__ void hand_over(float (&kept)[kKept][4], const float (
 #pragma unroll
     for (int i = 0; i < 4; i++) passed[i] = team ? lower[i] : upper[i];
     store_floats(&memory.from_team[team][thread].x, passed);
-    memory.sync_with_twin_warp(0);
+    memory.sync_with_twin_warp(warp, 0);
     load_floats(passed, &memory.from_team[team ^ 1][thread].x);
-    memory.sync_with_twin_warp(1);
+    memory.sync_with_twin_warp(warp, 1);
 #pragma unroll
     for (int i = 0; i < 4; i++) kept[g][i] = passed[i] + (team ? upper[i] : lower[i]);
   }

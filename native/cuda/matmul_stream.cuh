@@ -168,7 +168,9 @@ class Slice {
     control_.norm_ready.arrive();
   }
 
-  __device__ void multiply(int team) {
+  // The compiler must know that both arguments are the same in every lane. Or a wait would count as divergent, and the
+  // main loop would lose its uniform registers.
+  __device__ void multiply(int team, int warp) {
     constexpr int kKept = kept_groups(kGroups);
     const bool team_keeps_rows = team * kKept < kGroups;
     const int per_panel = part_.steps_per_panel();
@@ -188,7 +190,7 @@ class Slice {
           multiply_step<decltype(format)>(sums);
         }
       });
-      hand_over(kept, sums, team, control_.handover);
+      hand_over(kept, sums, team, warp, control_.handover);
       if (!team_keeps_rows) continue;
 
       if (ends_here) {
@@ -247,6 +249,8 @@ class Slice {
       multiply_tile(sums, weights, ring_.x_tile(tile));
     }
     if constexpr (kWarpgroups) warpgroup::finish_batch(sums);
+    // An arrival can overtake loads that nothing has waited for yet, and so can the bulk copy that it allows.
+    if (!kWarpgroups && launch_.bulk_copies) fence_async_proxy();
     ring_.mark_emptied(launch_.bulk_copies);
   }
 
@@ -306,7 +310,7 @@ __global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_consta
   // The shuffle tells the compiler that warps do not diverge here.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0), helper = warp - kTeams * kPanelTiles;
   if (helper < 0) {
-    slice.multiply(warp / kPanelTiles);
+    slice.multiply(warp / kPanelTiles, warp % kPanelTiles);
   } else if (helper == 0) {
     slice.fetch_weights();
   } else if (helper == 1) {

@@ -88,6 +88,12 @@ class Barrier {
                  : "memory");
   }
 
+  // Once for a whole warp. The arrivals of its 32 lanes would be served one after another.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    arrive_if(threadIdx.x % 32 == 0);
+  }
+
   // Arrives once this thread's earlier copy_async() calls have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");

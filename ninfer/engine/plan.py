@@ -135,7 +135,10 @@ def _wishes(model: Decoder, options: EngineOptions, overhang: int) -> tuple[int,
     """The longest context that is wanted, and the fewest and the most pages. Drafts overhang the end of a context."""
     context = options.max_context or min(model.max_positions, options.kv_capacity or model.max_positions)
     if context > model.max_positions:
-        raise RequestError(f"--max-context {context} exceeds the model's limit of {model.max_positions}", "max_context")
+        raise RequestError(
+            f"--max-context {context} exceeds the model's limit of {model.max_positions}; --yarn-factor stretches it",
+            "max_context",
+        )
     most = options.max_concurrency * pages_for(context + overhang)
     if options.kv_capacity is None:
         return context, pages_for((options.max_context or min(context, _SHORTEST_AUTOMATIC_CONTEXT)) + overhang), most

@@ -101,6 +101,9 @@ CASES = {
     "64-decode": (NARROW, Layout.decode([1, 127, 530])),
     "256-prefill-few-after-long": (LONE, Layout([(2100, 5)], padding=11)),
     "256-prefill": (replace(LONE, group=2), Layout([(900, 270)])),
+    # Here each block walks through enough pages to reuse its buffers several times.
+    "256-prefill-long-spans": (WIDE, Layout([(500, 400)])),
+    "256-width-8-long-spans": (WIDE, Layout.decode([14_000, 9_000], width=8)),
     "128-prefill-window": (replace(MEDIUM, group=2, window=130), SEVERAL),
     "64-prefill": (NARROW, SEVERAL),
     "128-ring-bidirectional": (RING, Layout.decode([0, 123, 250, 262_120], width=16, unused=1)),
@@ -115,7 +118,7 @@ def test_attention_reads_and_writes_quantized_pages(rig, kv_dtype, case):
     StoredCase(kv_dtype, *CASES[case]).check(rig)
 
 
-@pytest.mark.parametrize("case", ["256-width-4", "128-width-8", "64-prefill"])
+@pytest.mark.parametrize("case", ["256-width-4", "256-prefill-long-spans", "128-width-8", "64-prefill"])
 def test_bf16_pages_with_a_rotary_scale(rig, case):
     shape, layout = CASES[case]
     StoredCase("bf16", replace(shape, rotary_scale=1.2), layout).check(rig)
