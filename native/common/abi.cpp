@@ -187,6 +187,6 @@ int ninfer_program_run(NinferProgram* program) {
 
 void ninfer_program_destroy(NinferProgram* program) { delete program; }
 
-int64_t ninfer_matrix_bytes(NinferDevice* device, int32_t format, int32_t outputs, int32_t inputs) {
-  return device->backend->matrix_bytes(NinferFormat(format), outputs, inputs);
+int64_t ninfer_matrix_bytes(NinferDevice* device, const NinferMatrix* matrix) {
+  return device->backend->matrix_bytes(*matrix);
 }

@@ -54,7 +54,7 @@ class Device {
   virtual void pin(void* memory, int64_t bytes) = 0;
   virtual void unpin(void* memory) = 0;
   virtual std::unique_ptr<Event> create_event() = 0;
-  virtual int64_t matrix_bytes(NinferFormat format, int outputs, int inputs) const = 0;
+  virtual int64_t matrix_bytes(const NinferMatrix& matrix) const = 0;
 
   // `op` has passed validate().
   virtual Task plan(const Op& op) = 0;

@@ -4,6 +4,7 @@
 
 #include "arithmetic.h"
 #include "device.h"
+#include "slabs.h"
 
 namespace ninfer {
 namespace {
@@ -12,14 +13,28 @@ void require(bool condition, const char* rule) {
   if (!condition) throw std::invalid_argument(rule);
 }
 
-void check_shape(int format, int rows, int inputs) {
-  require(format >= NINFER_BF16 && format <= NINFER_NVFP4, "unknown weight format");
+void check_shape(int format, int rows, int inputs, int group, bool has_zeros) {
+  require(format >= NINFER_BF16 && format <= NINFER_INT8, "unknown weight format");
+  const int only_group = format == NINFER_FP8_GROUPS ? 128 : 0;
+  require(is_integer(format) ? group == 32 || group == 64 || group == 128 : group == only_group,
+          "the format has no groups of this size");
+  require(is_integer(format) || !has_zeros, "only integers have zeros");
   require(rows > 0, "a matrix needs at least one row");
   require(inputs > 0 && inputs % 16 == 0, "a matrix's width must be a multiple of 16");
 }
 
-void check(const NinferMatrix& matrix) { check_shape(matrix.format, matrix.outputs, matrix.inputs); }
-void check(const NinferSlab& slab) { check_shape(slab.format, slab.rows, slab.inputs); }
+void check(const NinferMatrix& matrix) {
+  check_shape(matrix.format, matrix.outputs, matrix.inputs, matrix.group, matrix.has_zeros);
+}
+
+void check(const NinferSlab& slab) {
+  check_shape(slab.format, slab.rows, slab.inputs, slab.group, slab.zeros);
+  const bool packable = slab.packing == NINFER_AWQ    ? slab.format == NINFER_INT4 && slab.rows % 8 == 0
+                        : slab.packing == NINFER_GPTQ ? slab.format == NINFER_INT4 || slab.format == NINFER_INT8
+                        : slab.packing == NINFER_BY_ROWS_SIGNED ? is_integer(slab.format)
+                                                                : slab.packing == NINFER_BY_ROWS;
+  require(packable, "the slab cannot be packed in this way");
+}
 
 void check(const NinferBatch& batch) {
   require(batch.sequence_count > 0 && batch.row_count > 0, "a batch cannot be empty");
@@ -36,7 +51,8 @@ void check_decoding(const NinferBatch& batch, int least_width) {
 void check(const NinferPack& op) {
   check(op.source);
   check(op.target);
-  require(op.source.format == op.target.format && op.source.inputs == op.target.inputs,
+  require(op.source.format == op.target.format && op.source.inputs == op.target.inputs &&
+              op.source.group == op.target.group && bool(op.source.zeros) == bool(op.target.has_zeros),
           "a slab must have its matrix's format and width");
   require(op.first_row >= 0 && packed_row(op, op.source.rows - 1) < op.target.outputs,
           "the slab does not fit in the matrix");
@@ -45,6 +61,7 @@ void check(const NinferPack& op) {
 void check(const NinferQuantize& op) {
   check(op.target);
   require(op.target.format != NINFER_BF16, "BF16 is not a quantized format");
+  require(op.target.packing == NINFER_BY_ROWS && !op.target.zeros, "quantizing writes codes by rows, without zeros");
 }
 
 void check(const NinferRandomFill& op) { require(op.count > 0, "there is nothing to fill"); }

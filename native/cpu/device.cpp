@@ -126,8 +126,8 @@ class CpuDevice final : public Device {
 
   std::unique_ptr<Event> create_event() override { return std::make_unique<CpuEvent>(queue_); }
 
-  int64_t matrix_bytes(NinferFormat format, int outputs, int inputs) const override {
-    return ceil_div(outputs, kPanelRows) * panel_bytes(format, inputs);
+  int64_t matrix_bytes(const NinferMatrix& matrix) const override {
+    return ceil_div(matrix.outputs, kPanelRows) * panel_bytes(matrix.format, matrix.inputs);
   }
 
   Task plan(const Op& op) override { return instructions_.plan(op, pool_); }

@@ -19,7 +19,7 @@ void pack_row(const NinferPack& op, int64_t slab_row) {
     Block& block = panel.blocks[index];
     for (int word = 0; word < kWords; word++) block.words[word][row] = *words++;
     if constexpr (requires { block.group_scales; }) {
-      block.group_scales[row] = op.source.group_scales[slab_row * blocks + index];
+      block.group_scales[row] = static_cast<const uint8_t*>(op.source.group_scales)[slab_row * blocks + index];
     }
   }
 }
@@ -54,7 +54,7 @@ void quantize_row(const NinferBf16* source, const NinferSlab slab, int64_t row) 
     const float wanted = largest_magnitude(source + i, kBlockColumns) / (E2m1::kLargest * row_scale);
     const Words group_scale = E4m3::encode(splat(wanted));
     const float scale = decode_e4m3(group_scale << 24)[0] * row_scale;
-    slab.group_scales[i / kBlockColumns] = group_scale[0];
+    static_cast<uint8_t*>(slab.group_scales)[i / kBlockColumns] = group_scale[0];
     encode_group<E2m1>(source + i, scale > 0 ? scale : INFINITY, codes);
     for (int pair = 0; pair < kBlockColumns / 2; pair++)
       bytes[i / 2 + pair] = codes[2 * pair] | codes[2 * pair + 1] << 4;

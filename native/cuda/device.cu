@@ -206,9 +206,7 @@ class CudaDevice final : public Device {
     return std::make_unique<CudaEvent>(gpu_.stream);
   }
 
-  int64_t matrix_bytes(NinferFormat format, int outputs, int inputs) const override {
-    return MatrixLayout({nullptr, format, outputs, inputs}).bytes();
-  }
+  int64_t matrix_bytes(const NinferMatrix& matrix) const override { return MatrixLayout(matrix).bytes(); }
 
   Task plan(const Op& op) override {
     select();

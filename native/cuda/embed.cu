@@ -1,8 +1,8 @@
 // Starts the residual stream from the rows of a packed matrix, so that a tied head needs no second copy.
 //
 // Mapping: four threads for each tile of a token's row; eight of them make one entry of the squares.
-#include "formats.cuh"
 #include "gpu.cuh"
+#include "matrix.cuh"
 #include "ptx.cuh"
 
 namespace ninfer::cuda {
@@ -21,7 +21,7 @@ __global__ void embed_rows(NinferEmbed op, MatrixLayout layout) {
   float squares = 0;
   if (first_column < width) {
     uint32_t pairs[kTilePairs];
-    Tile<Format>::decode_row(pairs, layout.tile(token, first_column), token % kTileRows, t);
+    decode_row<Format>(pairs, layout, token, first_column, t);
     const float scale = layout.row_scales()[token];
 #pragma unroll
     for (int p = 0; p < kTilePairs; p++) {

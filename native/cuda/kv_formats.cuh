@@ -12,12 +12,6 @@
 
 namespace ninfer::cuda {
 
-// Picks four of the eight bytes, one for each nibble of `selector`. Bit 3 of a nibble fills its byte with the sign.
-__device__ __forceinline__ uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
-}
-
 struct KvInt8 {
   static constexpr int kFormat = NINFER_KV_INT8;
   using Scale = uint16_t;

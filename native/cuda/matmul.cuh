@@ -1,8 +1,8 @@
 // The two ways to run a NinferMatmul, and what they share.
 #pragma once
 
-#include "formats.cuh"
 #include "gpu.cuh"
+#include "matrix.cuh"
 #include "rows.cuh"
 
 namespace ninfer::cuda {

@@ -1,7 +1,7 @@
 // How the streaming matmul's partial sums meet: between a block's two teams, and then between blocks.
 #pragma once
 
-#include "formats.cuh"
+#include "matrix.cuh"
 #include "ptx.cuh"
 
 namespace ninfer::cuda::streaming {

@@ -18,17 +18,17 @@ template <class Format>
 __global__ void __launch_bounds__(kThreads)
     expand_weights(NinferMatrix matrix, MatrixLayout layout, NinferBf16* expanded, float* scales) {
   // Operands hold 4 bytes of a row each; this turns them into whole lines. The padding spreads rows over the banks.
-  constexpr int kRowPairs = kColumnPadding / 2;
+  constexpr int kRowPairs = kStepColumns / 2;
   __shared__ alignas(16) uint32_t staged[kPanelTiles][kTileRows][kRowPairs + 4];
   const int lane = lane_index(), first_row = blockIdx.y * kPanelRows + warp_index() * kTileRows;
-  const int first_column = blockIdx.x * kColumnPadding;
+  const int first_column = blockIdx.x * kStepColumns;
   auto& rows = staged[warp_index()];
   let_next_kernel_start();
 #pragma unroll
-  for (int column = 0; column < kColumnPadding; column += kTileColumns) {
+  for (int column = 0; column < kStepColumns; column += kTileColumns) {
     uint32_t operands[4][4];
-    typename Tile<Format>::Share share;
-    share.load(layout.tile(first_row, first_column + column));
+    TileShare<Format> share;
+    share.load(layout, layout.step(first_row, first_column), column / kTileColumns, warp_index());
     share.decode(operands);
 #pragma unroll
     for (int i = 0; i < 16; i++) rows[lane / 4 + i % 2 * 8][column / 2 + i / 2 * 4 + lane % 4] = operands[i / 4][i % 4];
@@ -125,7 +125,7 @@ Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op) {
   return {layout.bytes(), [=, &gpu](void* scratch) {
             for (int i = 0, first = 0; i < op.weight_count; first += op.weights[i++].outputs) {
               const MatrixLayout matrix(op.weights[i]);
-              expand[i](dim3(ceil_div(inputs, kColumnPadding), matrix.panels()), op.weights[i], matrix,
+              expand[i](dim3(ceil_div(inputs, kStepColumns), matrix.panels()), op.weights[i], matrix,
                         expanded.in(scratch) + int64_t(first) * inputs, scales.in(scratch) + first);
             }
             multiply(op.x, expanded.in(scratch), products.in(scratch), workspace.in(scratch));

@@ -16,13 +16,17 @@ using namespace streaming;
 // run at half speed and hold up the whole grid.
 int ring_bytes(const Gpu& gpu) { return (gpu.shared_bytes_per_block - sizeof(Control)) / 1024 * 1024; }
 
+// Swizzled tiles start on multiples of 1,024 bytes.
+int stage_bytes(const Part& part, int groups) {
+  return round_up(kStepTiles * x_tile_bytes(groups) + part.layout.step_bytes(), 1024);
+}
+
 int stages_that_fit(const Gpu& gpu, const Part& part, int groups) {
-  const int stage_bytes = kStepTiles * x_tile_bytes(groups) + part.step_bytes;
-  return std::min(ring_bytes(gpu) / stage_bytes, kMostStages) / kTeams * kTeams;
+  return std::min(ring_bytes(gpu) / stage_bytes(part, groups), kMostStages) / kTeams * kTeams;
 }
 
 Part& largest_of(std::span<Part> parts) {
-  return *std::ranges::max_element(parts, {}, [](const Part& part) { return part.layout.tiles_bytes(); });
+  return *std::ranges::max_element(parts, {}, [](const Part& part) { return part.layout.steps_bytes(); });
 }
 
 // Shares the blocks among the joined matrices by their bytes.
@@ -34,15 +38,14 @@ std::vector<Part> divide(const NinferMatmul& op, int blocks) {
     const MatrixLayout layout(op.weights[i]);
     parts[i] = {
         .layout = layout, .format = op.weights[i].format, .outputs = op.weights[i].outputs, .first_column = column};
-    parts[i].steps = layout.panels() * layout.tiles_across() / kStepTiles;
-    parts[i].step_bytes = layout.tiles_bytes() / parts[i].steps;
-    bytes += layout.tiles_bytes();
+    parts[i].steps = layout.panels() * layout.steps_across();
+    bytes += layout.steps_bytes();
   }
   // Rounding up favours the small parts, and the largest pays for it.
   Part& largest = largest_of(parts);
   largest.slices = blocks;
   for (Part& part : parts) {
-    if (&part != &largest) largest.slices -= part.slices = ceil_div(part.layout.tiles_bytes() * blocks, bytes);
+    if (&part != &largest) largest.slices -= part.slices = ceil_div(part.layout.steps_bytes() * blocks, bytes);
   }
   for (int used = 0; Part& part : parts) {
     part.first_slice = used;
@@ -85,6 +88,7 @@ std::function<void(const FirstReads& next)> plan_pass(Gpu& gpu, const NinferMatm
   if (launch.bulk_copies) launch.x_map = map_x(op, groups * 8);
   for (size_t i = 0; i < parts.size(); i++) {
     launch.parts[i] = parts[i];
+    launch.parts[i].stage_bytes = stage_bytes(parts[i], groups);
     launch.parts[i].stages = stages_that_fit(gpu, parts[i], groups);
   }
   const auto choose = groups == 1   ? kernel_for<1>
@@ -135,7 +139,7 @@ Task plan_streaming_matmul(Gpu& gpu, const NinferMatmul& op) {
               [passes = std::move(passes), &gpu](void*) {
                 for (const auto& pass : passes) pass(&pass == &passes.back() ? gpu.upcoming : FirstReads{});
               },
-          .first_reads = {largest.layout.tiles(), largest.step_bytes, largest.steps, largest.slices}};
+          .first_reads = {largest.layout.steps(), largest.layout.step_bytes(), largest.steps, largest.slices}};
 }
 
 }  // namespace ninfer::cuda

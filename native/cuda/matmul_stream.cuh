@@ -16,8 +16,6 @@
 
 namespace ninfer::cuda::streaming {
 
-constexpr int kStepColumns = kColumnPadding;
-constexpr int kStepTiles = kStepColumns / kTileColumns;
 constexpr int kXRowBytes = kTileColumns * sizeof(NinferBf16);
 constexpr int kMostStages = 16;
 constexpr int kPrefetchBytes = 56 << 10;  // a block's share of what the bus delivers between two kernels
@@ -32,10 +30,10 @@ struct Part {
   int first_slice;
   int slices;
   int steps;
-  int step_bytes;  // of W
-  int stages;      // a multiple of kTeams
+  int stage_bytes;
+  int stages;  // a multiple of kTeams
 
-  __device__ int steps_per_panel() const { return layout.tiles_across() / kStepTiles; }
+  __device__ int steps_per_panel() const { return layout.steps_across(); }
   __device__ int first_step(int slice) const { return uint32_t(steps) * (slice - first_slice) / slices; }
   __device__ int slice_of(int step) const { return first_slice + (uint32_t(step + 1) * slices - 1) / steps; }
 };
@@ -72,7 +70,7 @@ class Ring {
   static constexpr int kXBytes = kStepTiles * x_tile_bytes(kGroups);
 
   __device__ Ring(uint8_t* memory, StageBarriers* barriers, const Part& part)
-      : memory_(memory), barriers_(barriers), stage_bytes_(kXBytes + part.step_bytes), stages_(part.stages) {}
+      : memory_(memory), barriers_(barriers), stage_bytes_(part.stage_bytes), stages_(part.stages) {}
 
   __device__ uint8_t* x_tile(int tile) const { return memory_ + stage_ * stage_bytes_ + tile * x_tile_bytes(kGroups); }
   __device__ uint8_t* weights() const { return x_tile(kStepTiles); }
@@ -118,14 +116,14 @@ class Slice {
     if (launch_.bulk_copies && lane_index() != 0) return;
     const uint64_t policy = evict_first_policy();
     for (int step = begin_; step < end_; step++, ring_.advance()) {
-      const uint8_t* source = part_.layout.tiles() + int64_t(step) * part_.step_bytes;
+      const uint8_t* source = part_.layout.steps() + int64_t(step) * part_.layout.step_bytes();
       ring_.wait_until_emptied();
       if (launch_.bulk_copies) {
-        ring_.filled().arrive_expecting(part_.step_bytes);
-        copy_bulk(ring_.weights(), source, part_.step_bytes, ring_.filled(), policy);
+        ring_.filled().arrive_expecting(part_.layout.step_bytes());
+        copy_bulk(ring_.weights(), source, part_.layout.step_bytes(), ring_.filled(), policy);
       } else {
 #pragma unroll 2
-        for (int at = lane_index() * 16; at < part_.step_bytes; at += kWarp * 16) {
+        for (int at = lane_index() * 16; at < part_.layout.step_bytes(); at += kWarp * 16) {
           copy_async(ring_.weights() + at, source + at);
         }
         ring_.filled().arrive_after_copies();
@@ -237,10 +235,10 @@ class Slice {
   template <class Format>
   __device__ __forceinline__ void multiply_step(float (&sums)[kGroups][4]) const {
     ring_.wait_until_filled();
-    typename Tile<Format>::Share packed[kStepTiles];
+    TileShare<Format> packed[kStepTiles];
 #pragma unroll
     for (int tile = 0; tile < kStepTiles; tile++) {
-      packed[tile].load(ring_.weights() + (tile * kPanelTiles + warp_in_team()) * Tile<Format>::kBytes);
+      packed[tile].load(part_.layout, ring_.weights(), tile, warp_in_team());
     }
 #pragma unroll
     for (int tile = 0; tile < kStepTiles; tile++) {
@@ -287,6 +285,9 @@ class Slice {
 
 template <int kGroups, bool kWarpgroups>
 __global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_constant__ Launch launch) {
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+  if constexpr (kWarpgroups) return;  // never launched, and slow to compile
+#endif
   extern __shared__ __align__(1024) uint8_t shared[];
   let_next_kernel_start();
   // Through a shuffle, or the compiler would read the address from a slow special register in every step.

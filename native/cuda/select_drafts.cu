@@ -4,7 +4,7 @@
 // Mapping: a block for each row finds its candidates, which lie in the slices with the best bests. A block for each
 //          sequence then walks the rows, with a warp for each candidate.
 #include "draws.cuh"
-#include "formats.cuh"
+#include "matrix.cuh"
 #include "ptx.cuh"
 
 namespace ninfer::cuda {
@@ -71,8 +71,8 @@ struct Codebooks {
     float sum = 0;
     for (int first = lane_index() / 4 * kTileColumns; first < rank; first += kWarp / 4 * kTileColumns) {
       uint32_t left[kTilePairs], right[kTilePairs];
-      Tile<Format>::decode_row(left, predecessors.tile(previous, first), previous % kTileRows, t);
-      Tile<Format>::decode_row(right, successors.tile(next, first), next % kTileRows, t);
+      decode_row<Format>(left, predecessors, previous, first, t);
+      decode_row<Format>(right, successors, next, first, t);
 #pragma unroll
       for (int p = 0; p < kTilePairs; p++) {
         if (const int r = first + 8 * p + 2 * t; r < rank) {

@@ -103,5 +103,6 @@ int ninfer_program_run(NinferProgram* program);
 // Allowed while runs are still queued.
 void ninfer_program_destroy(NinferProgram* program);
 
-// The size of a matrix in the device's own layout. See NinferMatrix.
-int64_t ninfer_matrix_bytes(NinferDevice* device, int32_t format, int32_t outputs, int32_t inputs);
+// The size of a matrix in the device's own layout. Its `data` is ignored.
+struct NinferMatrix;
+int64_t ninfer_matrix_bytes(NinferDevice* device, const struct NinferMatrix* matrix);

@@ -27,29 +27,53 @@ enum {
 
 // ---- Weights ----
 
-// A weight is code * row scale, and for NVFP4 also * the scale of its group of 16 columns.
+// A weight is code * row scale, and in some formats also * the scale of its group of columns. An integer code counts
+// from its group's zero, which is 2^(bits - 1) unless the matrix has zeros.
+//
+// From NINFER_FP8_GROUPS on, code * group scale may have more bits than BF16. Kernels may round it to that: to nearest
+// even if the scale is itself a BF16 number, and otherwise to either neighbour.
 typedef enum {
-  NINFER_BF16,   // checkpoint layout: codes [rows, inputs]
-  NINFER_FP8,    // E4M3 codes [rows, inputs]
-  NINFER_NVFP4,  // E2M1 codes [rows, inputs / 2], even column in the low nibble; E4M3 group scales [rows, inputs / 16]
+  NINFER_BF16,        // checkpoint layout: codes [rows, inputs]
+  NINFER_FP8,         // E4M3 codes [rows, inputs]
+  NINFER_NVFP4,       // E2M1 codes [rows, inputs / 2], even column in the low nibble; E4M3 scales for groups of 16
+  NINFER_FP8_GROUPS,  // as FP8, with FP32 scales for groups of 128
+  NINFER_INT4,        // these have unsigned codes, as NinferPacking says, and FP16 scales for groups of 32, 64 or 128
+  NINFER_INT5,
+  NINFER_INT6,
+  NINFER_INT8,
 } NinferFormat;
 
 // A matrix in the device's own layout, row scales included: ninfer_matrix_bytes() zeroed bytes, filled by NinferPack.
-typedef struct {
+// It may be in mapped memory, which suits an embedding.
+typedef struct NinferMatrix {
   void* data;
   int32_t format;
   int32_t outputs;
-  int32_t inputs;  // a multiple of 16
+  int32_t inputs;     // a multiple of 16; the last group may be short
+  int32_t group;      // from NINFER_FP8_GROUPS on; otherwise 0
+  int32_t has_zeros;  // integers only
 } NinferMatrix;
+
+// Where a slab keeps its integer codes. Every byte and word fills from its lowest bits.
+typedef enum {
+  NINFER_BY_ROWS,  // [rows, inputs] of 8 bits for INT8, or else of the low 4; any more are in `high_bits` likewise
+  NINFER_BY_ROWS_SIGNED,  // the same with each code's top bit flipped, so that it is two's complement
+  NINFER_GPTQ,            // INT4 or INT8 in 32-bit words of one row: [inputs * bits / 32, rows]
+  NINFER_AWQ,  // INT4 in 32-bit words of one column: [inputs, rows / 8]. Row r is nibble r % 8 / 2 + r % 2 * 4
+} NinferPacking;
 
 // Some rows of a matrix in checkpoint layout.
 typedef struct {
   void* codes;
-  uint8_t* group_scales;  // NVFP4 only
+  uint8_t* high_bits;  // INT5 and INT6 only
+  void* group_scales;  // [rows, groups], if the format has any
+  uint8_t* zeros;      // [rows, groups] if the matrix has zeros, or null. They are at most 2^bits, and at most 255
   float* row_scales;
   int32_t format;
   int32_t rows;
   int32_t inputs;
+  int32_t group;  // as in NinferMatrix
+  int32_t packing;
 } NinferSlab;
 
 // Copies a slab into a matrix of its format and width. Slab row r becomes matrix row first_row + r, or when
@@ -61,11 +85,23 @@ typedef struct {
   int32_t interleaved;
 } NinferPack;
 
-// Rounds BF16 [rows, inputs] to FP8 or NVFP4, to nearest even. With a the row's largest magnitude, its row scale is
-// a / 448 or a / (448 * 6), and 1 if a is 0. A group's scale is its largest magnitude / (6 * row scale), in E4M3.
+// Rounds BF16 [rows, inputs] to nearest even, saturating, into a slab that is NINFER_BY_ROWS and has no zeros. With a
+// the row's largest magnitude, and the scale of a row of zeros 1:
+//
+//   format       row scale                group scale
+//   FP8          a / 448
+//   NVFP4        a / (448 * 6)            the largest magnitude / (6 * row scale), in E4M3
+//   FP8_GROUPS   1                        the largest magnitude / 448
+//   integers     2^floor(log2(a)) / 256   the extreme / (-2^(bits - 1) * row scale), in BF16 and then in FP16
+//
+// A group's extreme is its element of the largest magnitude, the negative one of two.
 typedef struct {
   const NinferBf16* source;
   NinferSlab target;
+  int32_t row_scales_given;  // the target has them already
+  // Also tries other group scales, and keeps the first with the least squared error: for NVFP4 from 2 codes below to 6
+  // above, and for integers with 2^(bits - 1) + k / 4 in the divisor, for k from -4 to 8.
+  int32_t search;
 } NinferQuantize;
 
 // Bell-shaped noise of mean 0. Element i depends on (seed, first + i) alone and is the same on both backends.

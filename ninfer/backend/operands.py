@@ -81,7 +81,7 @@ class Matrix:
 
     @classmethod
     def reserve(cls, arena: Arena, format: Format, outputs: int, inputs: int) -> Self:
-        nbytes = library().ninfer_matrix_bytes(arena.device.handle, format, outputs, inputs)
+        nbytes = library().ninfer_matrix_bytes(arena.device.handle, ffi.new("NinferMatrix*", (ffi.NULL, format, outputs, inputs)))
         return cls(arena.reserve((nbytes,), np.uint8), format, outputs, inputs)
 
     def fields(self) -> Fields:
