@@ -35,6 +35,23 @@ NINFER_SHARED bool writes_residual(const NinferMatmul& op) {
   return op.epilogue == NINFER_ADD_RESIDUAL || op.epilogue == NINFER_SET_RESIDUAL;
 }
 
+// Where a head starts in a projected row.
+NINFER_SHARED int query_column(const NinferAttention& op, int head) {
+  return head * (op.gated == NINFER_GATES_BESIDE ? 2 : 1) * op.head_size;
+}
+
+NINFER_SHARED int key_column(const NinferAttention& op, int kv_head) {
+  return query_column(op, op.query_heads) + kv_head * op.head_size;
+}
+
+NINFER_SHARED int gate_column(const NinferAttention& op, int head) {
+  return (op.gated == NINFER_GATES_BESIDE ? 2 * head + 1 : op.query_heads + op.kv_heads + head) * op.head_size;
+}
+
+NINFER_SHARED int value_column(const NinferAttention& op, int kv_head) {
+  return (op.query_heads * (op.gated ? 2 : 1) + op.kv_heads + kv_head) * op.head_size;
+}
+
 NINFER_SHARED int packed_row(const NinferPack& op, int slab_row) {
   const int skipped = op.interleaved ? slab_row / NINFER_INTERLEAVE_ROWS * NINFER_INTERLEAVE_ROWS : 0;
   return op.first_row + slab_row + skipped;

@@ -133,7 +133,7 @@ void check(const NinferAttention& op) {
             "a ring of pages must hold its window");
     require(op.batch.width || !op.query_heads, "a prefill can only append to a ring of pages");
   }
-  check_projection(op.projected_stride, (op.query_heads * (op.gated ? 2 : 1) + 2 * op.kv_heads) * op.head_size);
+  check_projection(op.projected_stride, value_column(op, op.kv_heads));
 }
 
 void check(const NinferDeltaRule& op) {

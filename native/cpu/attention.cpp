@@ -130,12 +130,10 @@ class Attention {
       rotations_[row].cosines[j] = op_.rotary_scale * std::cos(angle);
       rotations_[row].sines[j] = op_.rotary_scale * std::sin(angle);
     }
-    const NinferBf16* keys = query_of(row, op_.query_heads);
-    const NinferBf16* values = keys + op_.kv_heads * size_;
     for (int head = 0; head < op_.kv_heads; head++) {
       float key[kLargestHead], value[kLargestHead];
-      prepare(keys + head * size_, op_.key_norm, row, key);
-      convert(values + head * size_, size_, value);
+      prepare(projected(row, key_column(op_, head)), op_.key_norm, row, key);
+      convert(projected(row, value_column(op_, head)), size_, value);
       if (spreads_values(op_)) spread(value, size_);
       const Page page = page_of(slot, position, head);
       page.keys.write(position % kPageTokens, key);
@@ -166,7 +164,7 @@ class Attention {
     Softmax<kVectors> softmax(size_);
     for (int q = 0; q < tile.queries; q++) {
       float query[kLargestHead];
-      prepare(query_of(row_of(q), head_of(q)), op_.query_norm, row_of(q), query);
+      prepare(projected(row_of(q), query_column(op_, head_of(q))), op_.query_norm, row_of(q), query);
       for (int i = 0; i < size_; i++) softmax.queries[i][q / kLanes][q % kLanes] = query[i] * op_.scale;
       const Reach reach = reach_of(*tile.sequence, row_of(q));
       softmax.first_seen[q / kLanes][q % kLanes] = reach.first;
@@ -213,8 +211,8 @@ class Attention {
   }
 
  private:
-  const NinferBf16* query_of(int64_t row, int head) const {
-    return op_.projected + row * op_.projected_stride + head * size_ * (op_.gated ? 2 : 1);
+  const NinferBf16* projected(int64_t row, int column) const {
+    return op_.projected + row * op_.projected_stride + column;
   }
 
   Page page_of(int64_t slot, int position, int kv_head) const {
@@ -258,7 +256,7 @@ class Attention {
 
   void write(int64_t row, int head, Part& whole) const {
     if (spreads_values(op_)) unspread(whole.weighted_values, size_);
-    const NinferBf16* gate = query_of(row, head) + size_;
+    const NinferBf16* gate = projected(row, gate_column(op_, head));
     for (int i = 0; i < size_; i += kLanes) {
       const Floats mean = load(whole.weighted_values + i) / whole.total_weight;
       store(op_.out + (row * op_.query_heads + head) * size_ + i, op_.gated ? mean * sigmoid(load(gate + i)) : mean);

@@ -38,9 +38,10 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(Attention op, Ninf
   const bool replaced = op.ring_pages && rival < op.batch.row_count && op.batch.rows[rival].slot == row.slot;
   if (row.slot < 0 || replaced || kv_index >= 2 * op.kv_heads) return wait_for_inputs();
 
-  const int query_width = op.gated ? 2 * kHeadSize : kHeadSize;
-  const int column = kv_index < 0 ? head * query_width : op.query_heads * query_width + kv_index * kHeadSize;
   const bool is_value = kv_index >= op.kv_heads;
+  const int column = kv_index < 0 ? query_column(op, head)
+                     : is_value   ? value_column(op, kv_index - op.kv_heads)
+                                  : key_column(op, kv_index);
   uint8_t* const keys = page_keys(op, row.slot, row.position / NINFER_PAGE_TOKENS, max(kv_index, 0) % op.kv_heads);
   const float* norm = kv_index < 0 ? op.query_norm : op.key_norm;
   float weights[kEach];

@@ -38,7 +38,7 @@ struct Partial {
     for (float& sum : sums) sum *= factor;
     if (op.gated) {
       const auto gates =
-          load_packed<kColumns>(op.projected + row * op.projected_stride + (2 * head + 1) * op.head_size + column);
+          load_packed<kColumns>(op.projected + row * op.projected_stride + gate_column(op, head) + column);
 #pragma unroll
       for (int i = 0; i < kColumns; i++) sums[i] *= sigmoid(gates[i]);
     }

@@ -281,17 +281,24 @@ typedef enum {
   NINFER_KV_NVFP4,  // E2M1, even index in the low nibble; groups of 16; the scale is max(a / 6, 2^-9) in E4M3
 } NinferKvFormat;
 
+// The order of a projected row's heads.
+typedef enum {
+  NINFER_NO_GATES,      // the queries, the keys, the values
+  NINFER_GATES_BESIDE,  // the same, with each query followed by its gate
+  NINFER_GATES_APART,   // the queries, the keys, the gates, the values
+} NinferGates;
+
 // Attention over a paged cache: normalises and rotates queries and keys, appends the keys and values, attends,
 // and multiplies by sigmoid(gate). What a page holds past the end of its sequence, NaN included, has no effect,
 // nor has what lies before every query's window. With no query heads, the op only appends.
 typedef struct {
   NinferBatch batch;
-  const NinferBf16* projected;  // a row: each query head, followed by its gate if `gated`; the keys; the values
-  int32_t projected_stride;     // a multiple of 8
+  const NinferBf16* projected;
+  int32_t projected_stride;  // a multiple of 8
   int32_t query_heads;
   int32_t kv_heads;
-  int32_t head_size;  // 64, 128 or 256
-  int32_t gated;
+  int32_t head_size;        // 64, 128 or 256
+  int32_t gated;            // a NinferGates
   const float* query_norm;  // [head_size] RMSNorm weights, or both null
   const float* key_norm;
   float eps;

@@ -223,6 +223,7 @@ class AttentionHeads:
     rotary_scale: float = 1.0
     key_format: KvFormat = KvFormat.BF16
     value_format: KvFormat = KvFormat.BF16
+    gates_apart: bool = False  # after the keys, and not each beside its query
 
     @property
     def page_bytes(self) -> int:

@@ -154,7 +154,7 @@ def attention(
         query_heads=heads.query_heads,
         kv_heads=heads.kv_heads,
         head_size=heads.head_size,
-        gated=heads.gated,
+        gated=constants.NINFER_GATES_APART if heads.gated and heads.gates_apart else heads.gated,
         query_norm=pointer_or_null(heads.query_norm),
         key_norm=pointer_or_null(heads.key_norm),
         eps=heads.eps,

@@ -28,6 +28,7 @@ class Shape:
     bidirectional: bool = False
     ring_pages: int = 0
     rotary_scale: float = 1.0
+    gates_apart: bool = False
 
     @property
     def query_heads(self):
@@ -167,11 +168,14 @@ class Case:
     def results(self, rig, page_bytes=None):
         """Yields the output and the pool after each run."""
         shape, layout = self.shape, self.layout
-        parts = [part.reshape(layout.used_rows, part[0].size) for part in (self.queries, self.keys, self.values)]
+        parts = self.queries, self.keys, self.values
+        if shape.gates_apart:
+            parts = self.queries[:, :, 0], self.keys, self.queries[:, :, 1], self.values
+        parts = [part.reshape(layout.used_rows, part[0].size) for part in parts]
         projected = rig.input(layout.padded(np.concatenate(parts, axis=1)))
         norms = [None if weight is None else rig.input(weight) for weight in (self.query_norm, self.key_norm)]
         sizes = shape.query_heads, shape.kv_heads, shape.size
-        rest = shape.window, shape.bidirectional, shape.ring_pages, shape.rotary_scale, *self.formats
+        rest = shape.window, shape.bidirectional, shape.ring_pages, shape.rotary_scale, *self.formats, shape.gates_apart
         heads = AttentionHeads(*sizes, rig.input(self.frequencies), self.scale, shape.gated, *norms, EPS, *rest)
         stored = self.stored_pool()
         pool = Pool(rig, [stored.reshape(-1, shape.ring_pages or 1, *stored.shape[1:])], page_bytes)

@@ -124,6 +124,11 @@ def test_bf16_pages_with_a_rotary_scale(rig, case):
     StoredCase("bf16", replace(shape, rotary_scale=1.2), layout).check(rig)
 
 
+@pytest.mark.parametrize("layout", [Layout.decode([70, 3]), Layout([(0, 40)])], ids=["decode", "prefill"])
+def test_gates_may_follow_the_keys(rig, layout):
+    StoredCase("bf16", replace(WIDE, gates_apart=True), layout).check(rig)
+
+
 @pytest.mark.parametrize("kv_dtype", KV_DTYPES)
 @pytest.mark.parametrize("layout", [Layout.decode([70], width=8), Layout([(50, 40)])], ids=["decode", "prefill"])
 def test_outliers_of_100000(rig, kv_dtype, layout):
