@@ -74,7 +74,11 @@ def add_engine_options(
     parser.add_argument("--log-level", choices=_LOG_LEVELS, default="info", help="default: info")
     add = parser.add_argument_group("engine").add_argument
     add("--device", type=_device, metavar="auto|cpu|N", help="default: a GPU if there is one")
-    add("--quantize", choices=("nvfp4", "fp8"), help="convert BF16 weights while loading")
+    add("--quantize", choices=CHOICES["quantize"], help="convert BF16 weights while loading")
+    add("--quantize-head", choices=CHOICES["quantize_head"], help="the same, for the output head")
+    add("--quantize-embedding", choices=CHOICES["quantize_embedding"], help="the same, for the embedding")
+    add("--embedding-memory", choices=CHOICES["embedding_memory"], help="auto takes the host's when memory is short")
+    add("--vision", action=argparse.BooleanOptionalAction, help="load the vision tower")
     add("--max-context", type=_positive_or_auto, metavar="N", help="tokens a request (default: the most that fits)")
     add("--kv-capacity", type=_positive_or_auto, metavar="N", help="tokens in the pool that all lanes share")
     add("--context-capacity", type=_size_or_auto, metavar="SIZE", help="instead, device memory for KV and state")

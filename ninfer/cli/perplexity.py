@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     add = comparison.add_argument
     add("--reference", nargs="?", const="", metavar="OTHER", help="compare with MODEL at full precision, or with OTHER")
-    add("--reference-quantize", choices=("nvfp4", "fp8"), help="default: the weights as they are")
+    add("--reference-quantize", choices=CHOICES["quantize"], help="default: the weights as they are")
     add("--reference-kv-dtype", choices=CHOICES["kv_dtype"], help="default: bf16")
     add("--reference-linear-state-dtype", choices=CHOICES["linear_state_dtype"], help="default: fp32")
     return run_command(parser, _run, argv)
@@ -77,6 +77,8 @@ def _reference(args: argparse.Namespace, subject: Configuration) -> Configuratio
     options = replace(
         subject.options,
         quantize=args.reference_quantize,
+        quantize_head=None,
+        quantize_embedding=None,
         kv_dtype=args.reference_kv_dtype or "bf16",
         linear_state_dtype=args.reference_linear_state_dtype or "fp32",
     )

@@ -9,6 +9,8 @@ from ..backend.operands import MAX_WIDTH
 from ..errors import RequestError
 
 Spec = Literal["auto", "none", "mtp", "dflash", "dflash2", "ngram"]
+WeightFormat = Literal["nvfp4", "fp8", "int4", "int8"]
+EmbeddingMemory = Literal["auto", "device", "host"]
 DraftFormat = Literal["nvfp4", "fp8", "none"]
 HeadKind = Literal["auto", "optimized", "full"]
 LengthPolicy = Literal["adaptive", "fixed"]
@@ -16,6 +18,10 @@ KvDtype = Literal["bf16", "int8", "fp8", "nvfp4", "k8v4"]
 StateDtype = Literal["fp32", "fp16", "bf16"]
 
 CHOICES = {
+    "quantize": get_args(WeightFormat),
+    "quantize_head": get_args(WeightFormat),
+    "quantize_embedding": get_args(WeightFormat),
+    "embedding_memory": get_args(EmbeddingMemory),
     "spec": get_args(Spec),
     "draft_quantize": get_args(DraftFormat),
     "proposal_head": get_args(HeadKind),
@@ -42,7 +48,11 @@ class EngineOptions:
     """Sizes are in bytes. None leaves the choice to the engine."""
 
     device: Literal["auto", "cpu"] | int = "auto"
-    quantize: Literal["nvfp4", "fp8"] | None = None
+    quantize: WeightFormat | None = None  # as the checkpoint has them, here and in the next two
+    quantize_head: WeightFormat | None = None
+    quantize_embedding: WeightFormat | None = None
+    embedding_memory: EmbeddingMemory = "auto"  # the host's, if the context would not fit otherwise
+    vision: bool = False
     max_context: int | None = None  # the longest that fits
     kv_capacity: int | None = None  # tokens in the page pool, which all lanes share
     context_capacity: int | None = None  # the same pool and the recurrent state together, as a size
@@ -75,7 +85,7 @@ class EngineOptions:
             if (value := getattr(self, name)) is not None and not least <= value < math.inf:
                 raise RequestError(f"{name} must be at least {least}", name)
         for name, choices in CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            if (value := getattr(self, name)) not in (*choices, getattr(EngineOptions, name)):
                 raise RequestError(f"{name} must be one of {', '.join(choices)}, not {value!r}", name)
         if self.draft_tokens is not None and self.draft_tokens not in range(1, MAX_WIDTH):
             message = f"--draft-tokens must be from 1 to {MAX_WIDTH - 1} (7 for mtp), not {self.draft_tokens}"
