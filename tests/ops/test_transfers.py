@@ -1,8 +1,8 @@
 """Moving bytes within a device, and between it and the host while its queue runs."""
 
 import mmap
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
@@ -109,3 +109,45 @@ def test_threads_transfer_beside_a_busy_queue_and_wait_only_for_their_event(rig,
             state["answered"] = 2
         waiting.result()
         assert_same_bits("the transfer after the event", late, 7)
+
+
+def test_pinning_beside_a_stalled_queue_leaves_its_owner_free_to_answer(rig, data):
+    """The host tier pins a slab while a round waits for its masks. The engine unpins only once it owes no answer."""
+    device, signal = rig.device, rig.allocate((1,), SIGNAL, mapped=True)
+    source, target = (rig.allocate((SIZE,), np.uint8) for _ in range(2))
+    stall = rig.program(lambda program: (ops.post(program, signal), ops.wait(program, signal, PATIENCE_SECONDS)))
+    state, earlier, later = signal.host_array()[0], Event(device), Event(device)
+
+    def save_to_a_new_slab(slabs):
+        host = slabs.enter_context(host_memory(device, True))
+        transfers.transfer(device, spans(host.ctypes.data, source.address), earlier)
+        return host
+
+    def finish_a_step():
+        earlier.wait()
+        target.upload(np.zeros_like(data))
+        transfers.copy(device, spans(target.address, source.address))
+        later.record()
+
+    with ThreadPoolExecutor(1) as thread, ExitStack() as slabs:
+        source.upload(data)
+        earlier.record()
+        state["answered"] = 1  # as above, nothing is first used behind the stall
+        stall.run()
+        finish_a_step()
+        thread.submit(save_to_a_new_slab, slabs).result()
+        device.synchronize()
+
+        earlier.record()
+        stall.run()
+        try:
+            saving = thread.submit(save_to_a_new_slab, slabs)
+            wait([saving], timeout=1)  # pinning may wait for the queue, but by now it has begun
+            finish_a_step()
+        finally:
+            state["answered"] = 2
+        later.wait()
+        assert not state["failed"], "the answer had to wait for the pinning, which waited for the answer"
+        assert_same_bits("the new slab", saving.result(), moved(data))
+        assert_same_bits("the owner's copy", target.download(), moved(data))
+        thread.submit(slabs.close).result()
