@@ -1,10 +1,13 @@
 """The groups of tensors that ops take. Each mirrors a struct in ninfer_ops.h, which says what the fields mean."""
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from .library import constants, ffi, library
 from .memory import BF16, Arena, Tensor, struct_dtype
@@ -22,6 +25,8 @@ MOST_ODDS: int = constants.NINFER_MOST_ODDS
 MOST_STOPS: int = constants.NINFER_MOST_STOPS
 IN_PROMPT: int = constants.NINFER_IN_PROMPT
 DELTA_UPDATE_BYTES: int = ffi.sizeof("NinferDeltaUpdate")
+NVFP4_GROUP = 16
+INTEGER_GROUPS = (32, 64, 128)
 
 LANE = struct_dtype("NinferLane")
 SEQUENCE = struct_dtype("NinferSequence")
@@ -42,6 +47,58 @@ class Format(enum.IntEnum):
     BF16 = constants.NINFER_BF16
     FP8 = constants.NINFER_FP8
     NVFP4 = constants.NINFER_NVFP4
+    FP8_GROUPS = constants.NINFER_FP8_GROUPS
+    INT4 = constants.NINFER_INT4
+    INT5 = constants.NINFER_INT5
+    INT6 = constants.NINFER_INT6
+    INT8 = constants.NINFER_INT8
+
+    @property
+    def has_integer_codes(self) -> bool:
+        return self >= Format.INT4
+
+    @property
+    def bits(self) -> int:
+        """Of one code."""
+        return {Format.BF16: 16, Format.NVFP4: 4, Format.INT4: 4, Format.INT5: 5, Format.INT6: 6}.get(self, 8)
+
+    @property
+    def low_bits(self) -> int:
+        """Those of a code that are in a slab's `codes`. The rest are in its `high_bits`."""
+        return 4 if self.bits < 8 else self.bits
+
+
+class Packing(enum.IntEnum):
+    BY_ROWS = constants.NINFER_BY_ROWS
+    BY_ROWS_SIGNED = constants.NINFER_BY_ROWS_SIGNED
+    GPTQ = constants.NINFER_GPTQ
+    AWQ = constants.NINFER_AWQ
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """All that rows of weights must have in common to share a matrix."""
+
+    format: Format
+    group: int = 0  # one of INTEGER_GROUPS for integers, 128 for FP8_GROUPS, and otherwise 0
+    has_zeros: bool = False
+
+    @staticmethod
+    def of(kind: "Encoding | Format") -> "Encoding":
+        """A bare format stands for its widest groups, without zeros."""
+        return kind if isinstance(kind, Encoding) else Encoding(kind, 128 if kind >= Format.FP8_GROUPS else 0)
+
+    @property
+    def scale_type(self) -> DTypeLike | None:
+        """Of the group scales, if there are any."""
+        if self.format.has_integer_codes:
+            return np.float16
+        return {Format.NVFP4: ml_dtypes.float8_e4m3fn, Format.FP8_GROUPS: np.float32}.get(self.format)
+
+    def groups(self, inputs: int) -> int:
+        """How many group scales a row has."""
+        columns = NVFP4_GROUP if self.format is Format.NVFP4 else self.group
+        return -(-inputs // columns) if columns else 0
 
 
 class KvFormat(enum.IntEnum):
@@ -75,17 +132,23 @@ class Matrix:
     """Weights in the device's own layout."""
 
     data: Tensor
-    format: Format
+    encoding: Encoding
     outputs: int
     inputs: int
 
     @classmethod
-    def reserve(cls, arena: Arena, format: Format, outputs: int, inputs: int) -> Self:
-        nbytes = library().ninfer_matrix_bytes(arena.device.handle, ffi.new("NinferMatrix*", (ffi.NULL, format, outputs, inputs)))
-        return cls(arena.reserve((nbytes,), np.uint8), format, outputs, inputs)
+    def reserve(cls, arena: Arena, kind: Encoding | Format, outputs: int, inputs: int) -> Self:
+        encoding = Encoding.of(kind)
+        shape = ffi.new("NinferMatrix*", vars(encoding) | {"outputs": outputs, "inputs": inputs})
+        nbytes = library().ninfer_matrix_bytes(arena.device.handle, shape)
+        return cls(arena.reserve((nbytes,), np.uint8), encoding, outputs, inputs)
+
+    @property
+    def format(self) -> Format:
+        return self.encoding.format
 
     def fields(self) -> Fields:
-        return {"data": self.data.pointer, "format": self.format, "outputs": self.outputs, "inputs": self.inputs}
+        return vars(self.encoding) | {"data": self.data.pointer, "outputs": self.outputs, "inputs": self.inputs}
 
 
 @dataclass(frozen=True)
@@ -93,19 +156,53 @@ class Slab:
     """Rows of weights in checkpoint layout, on the device."""
 
     format: Format
-    codes: Tensor  # [rows, inputs], or [rows, inputs / 2] for NVFP4
-    row_scales: Tensor
+    codes: Tensor  # of any shape and type: its size gives the slab's width
+    row_scales: Tensor  # FP32 [rows]
     group_scales: Tensor | None = None
+    group: int = 0
+    high_bits: Tensor | None = None
+    zeros: Tensor | None = None
+    packing: Packing = Packing.BY_ROWS
+
+    @classmethod
+    def empty(
+        cls, take: Callable[[tuple[int, ...], DTypeLike], Tensor], kind: Encoding | Format, rows: int, inputs: int
+    ) -> Self:
+        """A target for quantizing, in memory from `take(shape, dtype)`."""
+        encoding = Encoding.of(kind)
+        format, scale_type = encoding.format, encoding.scale_type
+        high_bits = format.bits - format.low_bits
+        return cls(
+            format,
+            take((rows, inputs * format.low_bits // 8), np.uint8),
+            take((rows,), np.float32),
+            None if scale_type is None else take((rows, encoding.groups(inputs)), scale_type),
+            encoding.group,
+            take((rows, inputs * high_bits // 8), np.uint8) if high_bits else None,
+        )
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(self.format, self.group, self.zeros is not None)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows = self.row_scales.shape[0]
+        return rows, self.codes.nbytes * 8 // (self.format.low_bits * max(rows, 1))
 
     def fields(self) -> Fields:
-        rows, columns = self.codes.shape
+        rows, inputs = self.shape
         return {
             "codes": self.codes.pointer,
+            "high_bits": pointer_or_null(self.high_bits),
             "group_scales": pointer_or_null(self.group_scales),
+            "zeros": pointer_or_null(self.zeros),
             "row_scales": self.row_scales.pointer,
             "format": self.format,
             "rows": rows,
-            "inputs": columns * 2 if self.format is Format.NVFP4 else columns,
+            "inputs": inputs,
+            "group": self.group,
+            "packing": self.packing,
         }
 
 

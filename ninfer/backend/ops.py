@@ -29,8 +29,16 @@ def pack(program: Program, source: Slab, target: Matrix, first_row: int = 0, *, 
     )
 
 
-def quantize(program: Program, source: Tensor, target: Slab) -> None:
-    program.record("NinferQuantize", source=source.pointer, target=target.fields())
+def quantize(
+    program: Program, source: Tensor, target: Slab, *, search: bool = False, row_scales_given: bool = False
+) -> None:
+    program.record(
+        "NinferQuantize",
+        source=source.pointer,
+        target=target.fields(),
+        row_scales_given=row_scales_given,
+        search=search,
+    )
 
 
 def random_fill(program: Program, target: Tensor, *, seed: int, deviation: float, first: int = 0) -> None:

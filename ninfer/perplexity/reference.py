@@ -27,7 +27,7 @@ class KeptReference:
         self.eps = model.eps
         self.outputs = model.head.outputs
         self.head_bytes = model.head.data.nbytes
-        self._format, self._inputs = model.head.format, model.head.inputs
+        self._encoding, self._inputs = model.head.encoding, model.head.inputs
         self._head, self._values, self._squares = head, values, squares
         for piece in _pieces(model.head):
             _write(head, piece.download())
@@ -37,7 +37,7 @@ class KeptReference:
         _write(self._squares, hidden.squares)
 
     def reserve_head(self, arena: Arena) -> Matrix:
-        return Matrix.reserve(arena, self._format, self.outputs, self._inputs)
+        return Matrix.reserve(arena, self._encoding, self.outputs, self._inputs)
 
     def begin_replay(self, head: Matrix) -> None:
         """Fills the head. It is kept in the device's own layout, so the device must be of the kind that wrote it."""

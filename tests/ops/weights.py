@@ -8,7 +8,7 @@ import numpy as np
 
 from ninfer.backend import ops
 from ninfer.backend.memory import Arena
-from ninfer.backend.operands import Format, Matrix, Slab
+from ninfer.backend.operands import Encoding, Format, Matrix, Slab
 
 from .reference import normal
 
@@ -59,7 +59,7 @@ class Weights:
 
 def empty_matrix(rig, format, outputs, inputs):
     size = Matrix.reserve(Arena(rig.device), format, outputs, inputs).data.nbytes
-    return Matrix(rig.allocate((size,), np.uint8), format, outputs, inputs)
+    return Matrix(rig.allocate((size,), np.uint8), Encoding.of(format), outputs, inputs)
 
 
 @functools.lru_cache(maxsize=32)
