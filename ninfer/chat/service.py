@@ -53,7 +53,7 @@ class ChatService:
         # The small files come first: a fault in one should not wait for the weights to load.
         override = read_text(template) if template else None
         source = open_source(model)
-        files = read_text_files(source.folder)
+        files = read_text_files(source.path)
         self.name = source.name
         self._tokenizer = files.tokenizer
         self._defaults = defaults or ChatOptions()
@@ -63,9 +63,9 @@ class ChatService:
         self._guides = Guides(files.tokenizer, self._model_defaults.stop_tokens)
         self._guide_threads = ThreadPoolExecutor(_GUIDE_THREADS, "ninfer-guides")
         self._relay = Relay()
-        self.worker = Worker(partial(_load_prompter, source.folder, override))
+        self.worker = Worker(partial(_load_prompter, source.path, override))
         # Clients count tokens in bursts, and no prompt should wait behind one.
-        self._counter = Worker(partial(_load_prompter, source.folder, override, _COUNTER_NICENESS))
+        self._counter = Worker(partial(_load_prompter, source.path, override, _COUNTER_NICENESS))
         self.core = Core(source, options, token_count=files.tokenizer.size)
 
     def warm_up(self) -> None:

@@ -143,7 +143,7 @@ def _run(args: argparse.Namespace) -> None:
     drafts: list[str] = []
     timings: dict[str, list[Timed]] = {}
     guided: list[Guided] = []
-    tokenizer = None if args.json_schema is None else read_text_files(source.folder).tokenizer
+    tokenizer = None if args.json_schema is None else read_text_files(source.path).tokenizer
     new_guide = _schema_guides(tokenizer, args.json_schema) if tokenizer else None
     for variant in variants:
         with Core(source, _sized(variant, args, decodes), token_count=tokenizer.size if tokenizer else None) as core:
@@ -165,7 +165,7 @@ def _run(args: argparse.Namespace) -> None:
     report = Report(
         model=source.name,
         device=core.device.name,
-        random_weights=source.folder is None,
+        random_weights=source.path is None,
         weight_bytes={format.name: nbytes for format, nbytes in sorted(plan.weights_by_format.items())},
         kv_type="BF16",
         sampling=asdict(SAMPLING),

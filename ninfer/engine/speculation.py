@@ -44,7 +44,7 @@ def open_drafter(target: Source, options: EngineOptions) -> Source | None:
     if options.draft_model is None:
         if options.spec not in ("dflash", "dflash2"):
             return None
-        if target.folder is None:
+        if target.path is None:
             return random_drafter(target, options.spec)
         raise RequestError(f"--spec {options.spec} needs a drafter: give it with --draft-model", "draft_model")
     source = open_source(os.fspath(options.draft_model))

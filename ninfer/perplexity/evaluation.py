@@ -38,14 +38,14 @@ def evaluate(
     subject: Configuration, corpus: Corpus, context: int, stride: int, reference: Configuration | None = None
 ) -> Report:
     """Both configurations must name the same device."""
-    tokenizer = read_text_files(subject.source.folder).tokenizer
+    tokenizer = read_text_files(subject.source.path).tokenizer
     streams = [Stream.of(text, tokenizer, context, stride) for text in corpus.texts]
     _check_tokens(subject, streams)
     with ExitStack() as files:
         kept, reference_setup = None, None
         if reference:
             _check_tokens(reference, streams)
-            if reference.source.folder != subject.source.folder:
+            if reference.source.path != subject.source.path:
                 _check_vocabulary(reference.source, tokenizer)
             with _loaded(reference, streams) as (workspace, reference_setup):
                 kept = files.enter_context(keeping(workspace.model))
@@ -66,7 +66,7 @@ def _check_tokens(configuration: Configuration, streams: Sequence[Stream]) -> No
 
 def _check_vocabulary(reference: Source, ours: Tokenizer) -> None:
     """Later models of a family add tokens at the end, which does no harm."""
-    theirs = read_text_files(reference.folder).tokenizer
+    theirs = read_text_files(reference.path).tokenizer
     for token in range(min(ours.size, theirs.size)):
         if ours.spelling_of(token) != theirs.spelling_of(token):
             raise ModelError(f"the reference {reference.name} has another vocabulary: they differ at token {token:,}")

@@ -43,7 +43,7 @@ class Setup:
         return cls(
             model=source.name,
             device=device.name,
-            random_weights=source.folder is None,
+            random_weights=source.path is None,
             weight_bytes={format.name: nbytes for format, nbytes in sorted(plan.weights_by_format.items())},
             quantize=options.quantize,
             kv_dtype=options.kv_dtype,

@@ -15,6 +15,7 @@ from .files import map_tensors, read_json, shard_names
 from .fingerprint import describe_files
 from .random_drafter import RandomDrafterCheckpoint, drafter_config
 from .random_model import RandomCheckpoint
+from .resources import open_resources
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -23,8 +24,26 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 class Source:
     name: str
     config: dict[str, Any]
-    folder: Path | None  # None for a random model
+    path: Path | None  # a folder or an artifact's entry file; None for a random model
     open_checkpoint: Callable[[], Checkpoint]  # may download the weights
+
+    @property
+    def folder(self) -> Path | None:
+        """None unless the model is in the layout of Hugging Face."""
+        return self.path if self.path and self.path.is_dir() else None
+
+    def resource(self, name: str) -> bytes | None:
+        """A small file that goes with the weights, such as tokenizer.json, if the model has it."""
+        return open_resources(self.path).read(name) if self.path else None
+
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor, under its Hugging Face name. A folder's are as stored, scales and all; an artifact's are those
+        of the BF16 checkpoint that it stands for. A random model lists none. May download the weights.
+        """
+        if self.folder is None:
+            return {}
+        self.open_checkpoint()
+        return {name: tensor.shape for name, tensor in map_tensors(self.folder).items()}
 
     def fingerprint(self) -> bytes:
         """32 bytes that change with the config or any tensor. Reads at most 512 MiB, but may download the weights."""
