@@ -196,7 +196,7 @@ class Team {
   }
 
   __device__ __forceinline__ void score(const PageTile<kHeadSize>& tile) {
-    const uint64_t queries = warpgroup::describe(&shared_.queries[team_], 0), keys = warpgroup::describe(&tile, 0);
+    const uint64_t queries = warpgroup::describe(&shared_.queries[team_]), keys = warpgroup::describe(&tile);
 #pragma unroll
     for (int column = 0; column < kHeadSize; column += 16) {
       const int bytes = column / 64 * sizeof tile.blocks[0] + column % 64 * sizeof(NinferBf16);
@@ -206,14 +206,14 @@ class Team {
   }
 
   __device__ __forceinline__ void accumulate(const PageTile<kHeadSize>& tile) {
-    const uint64_t values = warpgroup::describe(&tile, 0);
+    const uint64_t values = warpgroup::describe(&tile);
 #pragma unroll
     for (int k = 0; k < kPageTokens / 16; k++) {
 #pragma unroll
       for (int block = 0; block < kHeadSize / 64; block++) {
         const int bytes = block * sizeof tile.blocks[0] + k * 16 * sizeof tile.blocks[0][0];
-        warpgroup::mma<8, warpgroup::kTransposed>(reinterpret_cast<float (&)[8][4]>(warp_.sums[8 * block]), weights_[k],
-                                                  warpgroup::advanced(values, bytes));
+        warpgroup::mma<warpgroup::kTransposed>(reinterpret_cast<float (&)[8][4]>(warp_.sums[8 * block]), weights_[k],
+                                               warpgroup::advanced(values, bytes));
       }
     }
   }

@@ -19,7 +19,7 @@ namespace ninfer::cuda::streaming {
 constexpr int kXRowBytes = kTileColumns * sizeof(NinferBf16);
 constexpr int kMostStages = 16;
 constexpr int kPrefetchBytes = 56 << 10;  // a block's share of what the bus delivers between two kernels
-constexpr int kThreads = kTeams * kTeamThreads + 3 * kWarp;
+constexpr int kThreads = kTeams * kTeamThreads + 4 * kWarp;  // whole warpgroups, so that they can trade registers
 
 // One of the joined matrices, and the slices that share it.
 struct Part {
@@ -113,12 +113,12 @@ class Slice {
         end_(part.first_step(slice + 1)) {}
 
   __device__ void fetch_weights() {
-    if (launch_.bulk_copies && lane_index() != 0) return;
+    if (bulk_copies() && lane_index() != 0) return;
     const uint64_t policy = evict_first_policy();
     for (int step = begin_; step < end_; step++, ring_.advance()) {
       const uint8_t* source = part_.layout.steps() + int64_t(step) * part_.layout.step_bytes();
       ring_.wait_until_emptied();
-      if (launch_.bulk_copies) {
+      if (bulk_copies()) {
         ring_.filled().arrive_expecting(part_.layout.step_bytes());
         copy_bulk(ring_.weights(), source, part_.layout.step_bytes(), ring_.filled(), policy);
       } else {
@@ -129,12 +129,12 @@ class Slice {
         ring_.filled().arrive_after_copies();
       }
     }
-    if (launch_.bulk_copies) prefetch_next_matrix();
+    if (bulk_copies()) prefetch_next_matrix();
     outlast_copies();
   }
 
   __device__ void fetch_x() {
-    if (launch_.bulk_copies) {
+    if (bulk_copies()) {
       if (lane_index() != 0) return;
       prefetch_tensor_map(launch_.x_map);
     }
@@ -143,16 +143,16 @@ class Slice {
     wait_for_inputs();
     for (int step = begin_; step < end_; step++, ring_.advance()) {
       ring_.wait_until_emptied();
-      if (launch_.bulk_copies) ring_.filled().arrive_expecting(ring_.kXBytes);
+      if (bulk_copies()) ring_.filled().arrive_expecting(ring_.kXBytes);
 #pragma unroll
       for (int tile = 0; tile < kStepTiles; tile++, column += kTileColumns) {
-        if (launch_.bulk_copies) {
+        if (bulk_copies()) {
           copy_box(ring_.x_tile(tile), launch_.x_map, column, 0, ring_.filled());
         } else {
           copy_x_tile(ring_.x_tile(tile), column);
         }
       }
-      if (!launch_.bulk_copies) ring_.filled().arrive_after_copies();
+      if (!bulk_copies()) ring_.filled().arrive_after_copies();
       if (column == columns) column = 0;
     }
     outlast_copies();
@@ -185,7 +185,7 @@ class Slice {
       float sums[kGroups][4] = {}, kept[kKept][4];
       with_format(part_.format, [&](auto format) {
         for (const int stop = min(end_, panel_end); step < stop; step += kTeams, ring_.advance(kTeams)) {
-          multiply_step<decltype(format)>(sums);
+          multiply_step<decltype(format)>(sums, warp);
         }
       });
       hand_over(kept, sums, team, warp, control_.handover);
@@ -203,6 +203,8 @@ class Slice {
   }
 
  private:
+  __device__ bool bulk_copies() const { return kWarpgroups || launch_.bulk_copies; }
+
   // One step for each that the multiplying warps finish, which keeps the same number of bytes in flight.
   __device__ void prefetch_next_matrix() {
     const FirstReads& next = launch_.next;
@@ -232,44 +234,94 @@ class Slice {
     wait_for_copies<0>();
   }
 
+  // Warpgroup MMAs leave too few registers for 64 rows of sums beside those that await a scale.
   template <class Format>
-  __device__ __forceinline__ void multiply_step(float (&sums)[kGroups][4]) const {
+  static constexpr bool kByWarpgroup = kWarpgroups && !(kHasGroupScales<Format> && kGroups == 8);
+
+  template <class Format>
+  __device__ __forceinline__ void multiply_step(float (&sums)[kGroups][4], int warp) const {
     ring_.wait_until_filled();
-    TileShare<Format> packed[kStepTiles];
+    if constexpr (kHasGroupScales<Format>) {
+      multiply_and_scale<Format>(sums, warp);
+    } else {
+      TileShare<Format> packed[kStepTiles];
 #pragma unroll
-    for (int tile = 0; tile < kStepTiles; tile++) {
-      packed[tile].load(part_.layout, ring_.weights(), tile, warp_in_team());
-    }
+      for (int tile = 0; tile < kStepTiles; tile++) packed[tile].load(part_.layout, ring_.weights(), tile, warp);
 #pragma unroll
-    for (int tile = 0; tile < kStepTiles; tile++) {
-      uint32_t weights[4][4];
-      packed[tile].decode(weights);
-      multiply_tile(sums, weights, ring_.x_tile(tile));
+      for (int tile = 0; tile < kStepTiles; tile++) {
+        uint32_t weights[4][4];
+        packed[tile].decode_unscaled(weights);
+        if constexpr (kByWarpgroup<Format>) warpgroup::begin_batch();
+        multiply_half<Format>(sums, weights, 2 * tile, 0);
+        multiply_half<Format>(sums, weights, 2 * tile + 1, 0);
+      }
+      if constexpr (kByWarpgroup<Format>) warpgroup::finish_batch(sums);
     }
-    if constexpr (kWarpgroups) warpgroup::finish_batch(sums);
     // An arrival can overtake loads that nothing has waited for yet, and so can the bulk copy that it allows.
-    if (!kWarpgroups && launch_.bulk_copies) fence_async_proxy();
-    ring_.mark_emptied(launch_.bulk_copies);
+    if (!kByWarpgroup<Format> && bulk_copies()) fence_async_proxy();
+    ring_.mark_emptied(bulk_copies());
   }
 
-  __device__ __forceinline__ static void multiply_tile(float (&sums)[kGroups][4], const uint32_t (&weights)[4][4],
-                                                       const uint8_t* x_tile) {
-    if constexpr (kWarpgroups) {
-      warpgroup::begin_batch();
+  // Group scales go on the sums of each 32 columns, which is exact, and for a few rows cheaper than on the weights.
+  // There are registers for four groups of such sums: all of a step's for 8 rows, and one part's for 32.
+  template <class Format>
+  __device__ __forceinline__ void multiply_and_scale(float (&sums)[kGroups][4], int warp) const {
+    constexpr int kPartGroups = kGroups < 4 ? kGroups : 4, kPartsAtOnce = 4 / kPartGroups;
+    constexpr int kHalfParts = kGroups / kPartGroups, kTileParts = 2 * kHalfParts;
+    TileShare<Format> packed[kStepTiles];
+    uint32_t weights[4][4];
 #pragma unroll
-      for (int k = 0; k < 4; k++) warpgroup::mma(sums, weights[k], warpgroup::describe(x_tile, k * 16));
+    for (int first = 0; first < kStepTiles * kTileParts; first += kPartsAtOnce) {
+      // This wait is long over. It keeps the compiler from putting off the scaling until every part is in registers.
+      if (kByWarpgroup<Format> && first) ring_.wait_until_filled();
+      float parts[kPartsAtOnce][kPartGroups][4];
+#pragma unroll
+      for (int part = first; part < first + kPartsAtOnce; part++) {
+        if (part % kTileParts == 0)
+          packed[part / kTileParts].load(part_.layout, ring_.weights(), part / kTileParts, warp);
+      }
+#pragma unroll
+      for (int part = first; part < first + kPartsAtOnce; part++) {
+        if (part % kHalfParts == 0) packed[part / kTileParts].decode_unscaled(weights);
+        if constexpr (kByWarpgroup<Format>) warpgroup::begin_batch();
+        multiply_half<Format>(parts[part - first], weights, part / kHalfParts, part % kHalfParts * kPartGroups);
+      }
+      if constexpr (kByWarpgroup<Format>) warpgroup::commit_batch(), warpgroup::wait_for_batches();
+#pragma unroll
+      for (int part = first; part < first + kPartsAtOnce; part++) {
+        if constexpr (kByWarpgroup<Format>) warpgroup::pin(parts[part - first]);
+        const float2 scales = packed[part / kTileParts].group_scales(part / kHalfParts % 2);
+#pragma unroll
+        for (int i = 0; i < 4 * kPartGroups; i++) {
+          float& sum = sums[part % kHalfParts * kPartGroups + i / 4][i % 4];
+          sum = fmaf(parts[part - first][i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sum);
+        }
+      }
+    }
+  }
+
+  // One of a step's four halves of a tile, for some groups of rows. Sums that await a scale start from 0.
+  template <class Format, int kCount>
+  __device__ __forceinline__ void multiply_half(float (&sums)[kCount][4], const uint32_t (&weights)[4][4], int half,
+                                                int first_group) const {
+    const int k = half % 2 * 2, offset = half / 2 * x_tile_bytes(kGroups) + x_tile_bytes(first_group);
+    if constexpr (kByWarpgroup<Format>) {
+      const auto x = [&](int k) {
+        return warpgroup::advanced(warpgroup::describe(ring_.x_tile(0)), offset + k * 16 * sizeof(NinferBf16));
+      };
+      warpgroup::mma<kHasGroupScales<Format> ? warpgroup::kFirst : warpgroup::kAdded>(sums, weights[k], x(k));
+      warpgroup::mma(sums, weights[k + 1], x(k + 1));
     } else {
       const int row = lane_index() % 8;
+      const uint8_t* x_row =
+          ring_.x_tile(0) + offset + row * kXRowBytes + swizzled_chunk(row, k * 2 + lane_index() / 8) * 16;
 #pragma unroll
-      for (int k = 0; k < 4; k += 2) {
-        const uint8_t* x_row = x_tile + row * kXRowBytes + swizzled_chunk(row, k * 2 + lane_index() / 8) * 16;
-#pragma unroll
-        for (int g = 0; g < kGroups; g++) {
-          uint32_t x[4];
-          load_matrices(x, x_row + g * 8 * kXRowBytes);
-          mma(sums[g], weights[k], x[0], x[1]);
-          mma(sums[g], weights[k + 1], x[2], x[3]);
-        }
+      for (int g = 0; g < kCount; g++) {
+        uint32_t x[4];
+        load_matrices(x, x_row + x_tile_bytes(g));
+        if (kHasGroupScales<Format>) sums[g][0] = sums[g][1] = sums[g][2] = sums[g][3] = 0;
+        mma(sums[g], weights[k], x[0], x[1]);
+        mma(sums[g], weights[k + 1], x[2], x[3]);
       }
     }
   }
@@ -310,14 +362,15 @@ __global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_consta
 
   // The shuffle tells the compiler that warps do not diverge here.
   const int warp = __shfl_sync(kAllLanes, warp_index(), 0), helper = warp - kTeams * kPanelTiles;
+  constexpr bool kTradesRegisters = kWarpgroups && kGroups > 1;
   if (helper < 0) {
+    if constexpr (kTradesRegisters) warpgroup::take_registers<112>();
     slice.multiply(warp / kPanelTiles, warp % kPanelTiles);
-  } else if (helper == 0) {
-    slice.fetch_weights();
-  } else if (helper == 1) {
-    slice.fetch_x();
   } else {
-    slice.finish_norm();
+    if constexpr (kTradesRegisters) warpgroup::give_up_registers<32>();
+    if (helper == 0) slice.fetch_weights();
+    if (helper == 1) slice.fetch_x();
+    if (helper == 2) slice.finish_norm();
   }
 }
 

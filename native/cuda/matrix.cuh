@@ -65,9 +65,9 @@ class MatrixLayout {
     return data_ + (int64_t(row / kPanelRows) * steps_across_ + column / kStepColumns) * step_bytes_;
   }
 
-  // Among a step's scales, or its zeros: the place of row g of a tile, at a column of the step.
-  __device__ int group_place(int column, int down, int g) const {
-    return (column / kLeastGroup >> group_shift_) * kPanelRows + down * kTileRows + 2 * g;
+  // Among a step's scales, or its zeros: the place of a tile's first row, at a column of the step.
+  __device__ uint32_t group_place(uint32_t column, uint32_t down) const {
+    return (column / kLeastGroup >> group_shift_) * kPanelRows + down * kTileRows;
   }
 
   // Within a step; 0 if there are none.
@@ -107,67 +107,61 @@ class TileShare {
     if constexpr (Format::kScaleWord) {
       scales_ = reinterpret_cast<const uint2*>(tile + Shape::kCodeBytes)[lane / 4];
     } else if constexpr (kInteger) {
-      const auto place = [&](int half) {
-        return layout.group_place((2 * across + half) * kLeastGroup, down, lane / 4);
-      };
-      const auto* scales = reinterpret_cast<const uint32_t*>(step + Shape::kStepBytes);
-      scales_ = {scales[place(0) / 2], scales[place(1) / 2]};
+      uint32_t scales[2];
 #pragma unroll
       for (int half = 0; half < 2; half++) {
-        const uint32_t stored = *reinterpret_cast<const uint16_t*>(step + layout.zeros_offset() + place(half));
+        const uint32_t first = layout.group_place((2 * across + half) * kLeastGroup, down), own = lane / 4 * 2;
+        scales[half] = *reinterpret_cast<const uint32_t*>(step + Shape::kStepBytes + 2 * first + 2 * own);
+        const uint32_t stored = *reinterpret_cast<const uint16_t*>(step + layout.zeros_offset() + first + own);
         zeros_[half] = layout.zeros_offset() ? stored : 0x0101 << (Format::kBits - 1);
       }
+      scales_ = {scales[0], scales[1]};
     } else if constexpr (kHasGroupScales<Format>) {
-      scales_ = reinterpret_cast<const uint2*>(step + Shape::kStepBytes)[layout.group_place(0, down, lane / 4) / 2];
+      scales_ = reinterpret_cast<const uint2*>(step + Shape::kStepBytes)[down * kTileRows / 2 + lane / 4];
     }
   }
 
-  // The pairs of rows g and g + 8.
-  __device__ __forceinline__ void decode_rows(uint32_t (&pairs)[2][kTilePairs]) const {
-    Format::decode(pairs[0], words_[0], scales_.x);
-    Format::decode(pairs[1], words_[1], scales_.y);
-    if constexpr (kHasGroupScales<Format>) apply_groups(pairs, 0), apply_groups(pairs, 1);
+  // Of rows g and g + 8, for the first or the second 32 columns.
+  __device__ __forceinline__ float2 group_scales(int half) const {
+    const uint32_t two = half ? scales_.y : scales_.x;
+    if constexpr (kInteger) return __half22float2(reinterpret_cast<const __half2&>(two));
+    return {__uint_as_float(scales_.x), __uint_as_float(scales_.y)};
   }
 
-  // One A operand for each 16 columns.
-  __device__ __forceinline__ void decode(uint32_t (&operands)[4][4]) const {
-    uint32_t pairs[2][kTilePairs];
-    decode_rows(pairs);
+  // One A operand for each 16 columns. They are exact, and lack any group_scales().
+  __device__ __forceinline__ void decode_unscaled(uint32_t (&operands)[4][4]) const {
 #pragma unroll
-    for (int p = 0; p < kTilePairs; p++) {
-      operands[p / 2][p % 2 * 2] = pairs[0][p];
-      operands[p / 2][p % 2 * 2 + 1] = pairs[1][p];
+    for (int row = 0; row < 2; row++) {
+      uint32_t pairs[kTilePairs];
+      Format::decode(pairs, words_[row], row ? scales_.y : scales_.x);
+#pragma unroll
+      for (int p = 0; p < kTilePairs; p++) {
+        if constexpr (kInteger) {
+          const uint32_t zeros = Format::raised_zeros(pick_bytes(zeros_[p / 4], 0x43434343, 0x4140));
+          const __nv_bfloat162 zero =
+              row ? __high2bfloat162(as_bf16_pair(zeros)) : __low2bfloat162(as_bf16_pair(zeros));
+          pairs[p] = bits_of(__hsub2(as_bf16_pair(pairs[p]), zero));
+        }
+        operands[p / 2][p % 2 * 2 + row] = pairs[p];
+      }
+    }
+  }
+
+  // The same with them, rounded to BF16.
+  __device__ __forceinline__ void decode(uint32_t (&operands)[4][4]) const {
+    decode_unscaled(operands);
+    if constexpr (kHasGroupScales<Format>) {
+#pragma unroll
+      for (int i = 0; i < 16; i++) {
+        uint32_t& pair = operands[i / 4][i % 4];
+        const float scale = i % 2 ? group_scales(i / 8).y : group_scales(i / 8).x;
+        pair = make_pair(first_of(pair) * scale, second_of(pair) * scale);
+      }
     }
   }
 
  private:
   static constexpr bool kInteger = std::is_same_v<typename Format::GroupScale, __half>;
-
-  // For 32 columns. A scale is the sum of two BF16 numbers, which keeps 16 of its bits and rounds each product once.
-  __device__ __forceinline__ void apply_groups(uint32_t (&pairs)[2][kTilePairs], int half) const {
-    float2 scales{__uint_as_float(scales_.x), __uint_as_float(scales_.y)};
-    uint32_t zeros = 0;
-    if constexpr (kInteger) {
-      const uint32_t two = half ? scales_.y : scales_.x;
-      scales = __half22float2(reinterpret_cast<const __half2&>(two));
-      zeros = Format::raised_zeros(pick_bytes(zeros_[half], 0x43434343, 0x4140));
-    }
-    const auto truncated = [](float first, float second) {
-      return pick_bytes(__float_as_uint(first), __float_as_uint(second), 0x7632);
-    };
-    const uint32_t high = truncated(scales.x, scales.y);
-    const uint32_t low = truncated(scales.x - first_of(high), scales.y - second_of(high));
-#pragma unroll
-    for (int i = 0; i < kTilePairs; i++) {
-      const int row = i % 2;
-      const auto of_row = [&](uint32_t both) {
-        return row ? __high2bfloat162(as_bf16_pair(both)) : __low2bfloat162(as_bf16_pair(both));
-      };
-      uint32_t& pair = pairs[row][half * kTilePairs / 2 + i / 2];
-      const __nv_bfloat162 codes = kInteger ? __hsub2(as_bf16_pair(pair), of_row(zeros)) : as_bf16_pair(pair);
-      pair = bits_of(__hfma2(codes, of_row(high), __hmul2(codes, of_row(low))));
-    }
-  }
 
   uint32_t words_[2][Format::kWords];
   uint2 scales_{};
@@ -181,10 +175,10 @@ __device__ __forceinline__ void decode_row(uint32_t (&pairs)[kTilePairs], const 
   TileShare<Format> share;
   share.load(layout, layout.step(row, column), column / kTileColumns % kStepTiles, row / kTileRows % kPanelTiles,
              row % 8 * 4 + t);
-  uint32_t both[2][kTilePairs];
-  share.decode_rows(both);
+  uint32_t operands[4][4];
+  share.decode(operands);
 #pragma unroll
-  for (int p = 0; p < kTilePairs; p++) pairs[p] = row & 8 ? both[1][p] : both[0][p];
+  for (int p = 0; p < kTilePairs; p++) pairs[p] = row & 8 ? operands[p / 2][p % 2 * 2 + 1] : operands[p / 2][p % 2 * 2];
 }
 
 // The reverse, from a slab. Rows share no bytes, so they can be written in any order.
@@ -213,7 +207,7 @@ __device__ __forceinline__ void encode_row(const MatrixLayout& layout, int row, 
     const int column = source.column + t * kLeastGroup;
     if (t >= kTileColumns / kLeastGroup || column % slab.group || column >= slab.inputs) return;
     const int64_t from = source.row * groups_per_row(slab) + column / slab.group;
-    const int to = layout.group_place(column % kStepColumns, down, g) + lower;
+    const int to = layout.group_place(column % kStepColumns, down) + 2 * g + lower;
     reinterpret_cast<Scale*>(step + Shape::kStepBytes)[to] = static_cast<const Scale*>(slab.group_scales)[from];
     if (slab.zeros) step[layout.zeros_offset() + to] = slab.zeros[from];
   }

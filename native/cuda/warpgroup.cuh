@@ -14,11 +14,11 @@
 
 namespace ninfer::cuda::warpgroup {
 
-// Describes 16 columns, from `column`, of a tile whose rows are 128 bytes, swizzled as swizzled_chunk() has it.
-__device__ __forceinline__ uint64_t describe(const void* tile, int column) {
+// Describes the first 16 columns of a tile whose rows are 128 bytes, swizzled as swizzled_chunk() has it.
+__device__ __forceinline__ uint64_t describe(const void* tile) {
   constexpr uint64_t kSwizzle128 = 1ull << 62;
   constexpr uint64_t kEightRowsApart = uint64_t(8 * 128 / 16) << 32;
-  return kSwizzle128 | kEightRowsApart | ((shared_address(tile) & 0x3FFFF) / 16 + column / 8);
+  return kSwizzle128 | kEightRowsApart | (shared_address(tile) & 0x3FFFF) / 16;
 }
 
 // Only the low word changes, which spares the compiler a carry.
@@ -70,36 +70,47 @@ __device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
   pin(sums);
 }
 
-#define NINFER_SUMS(g) "+f"(sums[g][0]), "+f"(sums[g][1]), "+f"(sums[g][2]), "+f"(sums[g][3])
-#define NINFER_8_SUMS                                                                                             \
-  NINFER_SUMS(0), NINFER_SUMS(1), NINFER_SUMS(2), NINFER_SUMS(3), NINFER_SUMS(4), NINFER_SUMS(5), NINFER_SUMS(6), \
-      NINFER_SUMS(7)
+// The sums of 1, 2, 4 or 8 groups as operands, with the constraint c.
+#define NINFER_GROUP(c, g) c(sums[g][0]), c(sums[g][1]), c(sums[g][2]), c(sums[g][3])
+#define NINFER_SUMS_1(c) NINFER_GROUP(c, 0)
+#define NINFER_SUMS_2(c) NINFER_SUMS_1(c), NINFER_GROUP(c, 1)
+#define NINFER_SUMS_4(c) NINFER_SUMS_2(c), NINFER_GROUP(c, 2), NINFER_GROUP(c, 3)
+#define NINFER_SUMS_8(c) \
+  NINFER_SUMS_4(c), NINFER_GROUP(c, 4), NINFER_GROUP(c, 5), NINFER_GROUP(c, 6), NINFER_GROUP(c, 7)
 #define NINFER_32_REGISTERS                                                                                          \
   "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
   "30,"                                                                                                              \
   "%31}"
 
-constexpr int kTransposed = 1;
+enum Product {
+  kAdded,
+  kFirst,       // the sums start from it
+  kTransposed,  // added, and by b[16, 64] as it is
+};
 
-// sums[64, 8 * kGroups] += a[64, 16] * b[8 * kGroups, 16]^T. kTransposed multiplies by b[16, 64] instead.
-template <int kGroups, int kLayout = 0>
+// sums[64, 8 * kGroups] += a[64, 16] * b[8 * kGroups, 16]^T
+template <Product kProduct = kAdded, int kGroups>
 __device__ __forceinline__ void mma(float (&sums)[kGroups][4], const uint32_t (&a)[4], uint64_t b) {
-#define NINFER_WGMMA(n, operands, layout, ...)                                                      \
-  NINFER_ON_SM90A(asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 " operands \
-                               ", 1, 1, 1, " layout ";" : __VA_ARGS__ : "r"(a[0]),                  \
-                               "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(kLayout)))
+#define NINFER_ISSUE(n, operands, flags, ...)                                               \
+  NINFER_ON_SM90A(asm volatile("wgmma.mma_async.sync.aligned.m64n" #n                       \
+                               "k16.f32.bf16.bf16 " operands flags:__VA_ARGS__ : "r"(a[0]), \
+                               "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)))
+#define NINFER_WGMMA(n, sums_with, operands)                                                     \
+  if constexpr (kProduct == kAdded) NINFER_ISSUE(n, operands, ", 1, 1, 1, 0;", sums_with("+f")); \
+  if constexpr (kProduct == kFirst) NINFER_ISSUE(n, operands, ", 0, 1, 1, 0;", sums_with("=f")); \
+  if constexpr (kProduct == kTransposed) NINFER_ISSUE(n, operands, ", 1, 1, 1, 1;", sums_with("+f"))
   if constexpr (kGroups == 1) {
-    NINFER_WGMMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", "%9", NINFER_SUMS(0));
+    NINFER_WGMMA(8, NINFER_SUMS_1, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8");
   } else if constexpr (kGroups == 2) {
-    NINFER_WGMMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", "%13", NINFER_SUMS(0), NINFER_SUMS(1));
+    NINFER_WGMMA(16, NINFER_SUMS_2, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12");
   } else if constexpr (kGroups == 4) {
-    NINFER_WGMMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", "%21",
-                 NINFER_SUMS(0), NINFER_SUMS(1), NINFER_SUMS(2), NINFER_SUMS(3));
+    NINFER_WGMMA(32, NINFER_SUMS_4, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20");
   } else {
     static_assert(kGroups == 8);
-    NINFER_WGMMA(64, NINFER_32_REGISTERS ", {%32,%33,%34,%35}, %36", "%37", NINFER_8_SUMS);
+    NINFER_WGMMA(64, NINFER_SUMS_8, NINFER_32_REGISTERS ", {%32,%33,%34,%35}, %36");
   }
 #undef NINFER_WGMMA
+#undef NINFER_ISSUE
 }
 
 // sums[64, 64] = a[64, 16] * b[64, 16]^T, plus what they held if `adds`, with both operands in shared memory.
@@ -107,12 +118,15 @@ __device__ __forceinline__ void mma_shared(float (&sums)[8][4], uint64_t a, uint
   NINFER_ON_SM90A(
       asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %34, 0;"
                    "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " NINFER_32_REGISTERS
-                   ", %32, %33, adds, 1, 1, 0, 0; }" : NINFER_8_SUMS : "l"(a),
+                   ", %32, %33, adds, 1, 1, 0, 0; }" : NINFER_SUMS_8("+f") : "l"(a),
                    "l"(b), "r"(int(adds))));
 }
 
 #undef NINFER_32_REGISTERS
-#undef NINFER_8_SUMS
-#undef NINFER_SUMS
+#undef NINFER_SUMS_8
+#undef NINFER_SUMS_4
+#undef NINFER_SUMS_2
+#undef NINFER_SUMS_1
+#undef NINFER_GROUP
 
 }  // namespace ninfer::cuda::warpgroup
