@@ -7,6 +7,7 @@ from ..backend.memory import Tensor
 from ..backend.operands import AttentionHeads
 from ..errors import ModelError
 from ..weights.loader import Loader
+from ..weights.matrices import Stacked
 from .config import Config, unsupported
 from .decoder import Decoder
 from .formats import StateFormats
@@ -41,9 +42,14 @@ class Parts:
         """`queries_apart` lets the layer `append` without reading the queries' weights."""
         module, size = f"{block}.self_attn", self._head_size
         query_heads, kv_heads = self.grouped_heads("num_attention_heads", "num_key_value_heads")
-        queries = {f"{module}.q_proj": query_heads * size * (2 if gated else 1)}
-        keys_and_values = {f"{module}.k_proj": kv_heads * size, f"{module}.v_proj": kv_heads * size}
-        groups = [queries, keys_and_values] if queries_apart else [queries | keys_and_values]
+        queries = self.loader.projection(f"{module}.q_proj", query_heads * size * (2 if gated else 1), self.hidden)
+        keys, values = (self.loader.projection(f"{module}.{x}_proj", kv_heads * size, self.hidden) for x in "kv")
+        # Artifacts give queries and keys one format, and gates and values another.
+        gates_apart = gated and not queries_apart and len(queries.encodings) > 1
+        if gates_apart:
+            groups = [[_alternate_heads(queries, size, 0), keys, _alternate_heads(queries, size, 1), values]]
+        else:
+            groups = [[queries], [keys, values]] if queries_apart else [[queries, keys, values]]
         heads = AttentionHeads(
             query_heads,
             kv_heads,
@@ -51,6 +57,7 @@ class Parts:
             self._frequencies,
             scale=size**-0.5,
             gated=gated,
+            gates_apart=gates_apart,
             query_norm=self.norm(f"{module}.q_norm", size) if head_norms else None,
             key_norm=self.norm(f"{module}.k_norm", size) if head_norms else None,
             eps=self.eps,
@@ -61,7 +68,7 @@ class Parts:
         return Attention(
             norm=self.norm(f"{block}.input_layernorm", self.hidden),
             eps=self.eps,
-            project=[matrix for outputs in groups for matrix in self.loader.joined(outputs, self.hidden)],
+            project=[matrix for group in groups for matrix in self.loader.join(group, self.hidden)],
             out=self.loader.linear(f"{module}.o_proj", self.hidden, query_heads * size),
             heads=heads,
         )
@@ -84,9 +91,9 @@ class Parts:
             layers += [mixers[kind](block), self.mlp(block)]
 
         tokens = self.config.size("vocab_size")
-        embedding = self.loader.table(f"{self._root}.embed_tokens", tokens, self.hidden)
         tied = self.config.choice("tie_word_embeddings", False, True)
-        head = embedding if tied else self.loader.table("lm_head", tokens, self.hidden)
+        modules = f"{self._root}.embed_tokens", None if tied else "lm_head"
+        embedding, head = self.loader.embedding_and_head(*modules, tokens, self.hidden)
         norm = self.norm(f"{self._root}.norm", self.hidden)
         return Decoder(embedding, layers, norm, self.eps, head, max_positions(self.config), self.formats)
 
@@ -121,3 +128,8 @@ class Parts:
     @cached_property
     def _frequencies(self) -> Tensor:
         return self.loader.constant(self._rope.frequencies)
+
+
+def _alternate_heads(matrix: Stacked, head_size: int, first_head: int) -> Stacked:
+    starts = range(first_head * head_size, matrix.rows, 2 * head_size)
+    return Stacked(tuple(run for start in starts for run in matrix.between(start, start + head_size)))

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend.memory import BF16
-from ..backend.operands import Format
+from ..backend.operands import NVFP4_GROUP, Format
 from ..errors import ModelError
-from .matrices import E4M3, NVFP4_GROUP, MatrixSource, Stored
+from .matrices import MatrixSource, Stacked
+from .stored import E4M3, Stored
 
 _FLOATS = (BF16, np.dtype(np.float16), np.dtype(np.float32))
 _BYTES = np.dtype(np.uint8)
@@ -30,7 +31,8 @@ class Checkpoint(Protocol):
     def array(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         """A small tensor, by its full name."""
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource: ...
+    def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource | Stacked:
+        """With its rows in the order that Hugging Face checkpoints have them."""
 
 
 class StoredCheckpoint:

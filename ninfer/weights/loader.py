@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
@@ -13,32 +13,53 @@ from tqdm import tqdm
 
 from ..backend import ops
 from ..backend.device import Device
+from ..backend.library import constants
 from ..backend.memory import Arena, Tensor
-from ..backend.operands import INTERLEAVE_ROWS, Format, Matrix
+from ..backend.operands import INTERLEAVE_ROWS, NVFP4_GROUP, Encoding, Format, Matrix
 from ..errors import ModelError
 from .checkpoint import Checkpoint
-from .matrices import NEVER_QUANTIZED, NVFP4_GROUP, MatrixSource, Quantized, Staging, Stored, Widened
+from .matrices import NEVER_QUANTIZED, MatrixSource, Quantized, Run, Stacked
+from .staging import Staging
+from .stored import Decoded, Recoded, Stored, common_encoding
 
 STAGING_BYTES = 32 << 20
+_MOST_JOINED: int = constants.NINFER_MAX_JOINED
+# Groups of 64 cost 4-bit weights 3% more bytes than groups of 128 do. With 8 bits, smaller groups gain nothing.
+_GROUPS_AT_LOAD = {Format.INT4: Encoding(Format.INT4, 64)}
+
+
+@dataclass(frozen=True)
+class Tables:
+    """What becomes of the embedding and the head."""
+
+    quantize_embedding: Format | None = None
+    quantize_head: Format | None = None
+    embedding_on_host: bool = False
+
+
+_AS_STORED = Tables()
 
 
 @dataclass(frozen=True)
 class _Part:
-    """A source, and the rows of a matrix that it fills."""
+    """A run, and the rows of a matrix that it fills."""
 
-    source: MatrixSource
-    rows: int
+    run: Run
     target: Matrix
     first_row: int
     interleaved: bool = False
 
 
 class Loader:
-    def __init__(self, device: Device, checkpoint: Checkpoint, quantize: Format | None = None) -> None:
+    def __init__(
+        self, device: Device, checkpoint: Checkpoint, quantize: Format | None = None, tables: Tables = _AS_STORED
+    ) -> None:
         self.arena = Arena(device)
+        self.host_arena = Arena(device, mapped=True)
         self.checkpoint = checkpoint
-        self.bytes_by_format: Counter[Format] = Counter()
+        self.bytes_by_format: Counter[Format] = Counter()  # on the device
         self._quantize = quantize
+        self._tables = tables
         self._constants: list[tuple[Tensor, NDArray[np.float32]]] = []
         self._parts: list[_Part] = []
 
@@ -48,10 +69,10 @@ class Loader:
         other.checkpoint, other._quantize = checkpoint, quantize
         return other
 
-    def reserve(self, format: Format, outputs: int, inputs: int) -> Matrix:
+    def reserve(self, kind: Encoding | Format, outputs: int, inputs: int) -> Matrix:
         """A matrix that the caller fills."""
-        matrix = Matrix.reserve(self.arena, format, outputs, inputs)
-        self.bytes_by_format[format] += matrix.data.nbytes
+        matrix = Matrix.reserve(self.arena, kind, outputs, inputs)
+        self.bytes_by_format[matrix.format] += matrix.data.nbytes
         return matrix
 
     def constant(self, values: ArrayLike) -> Tensor:
@@ -62,34 +83,66 @@ class Loader:
         return tensor
 
     def table(self, module: str, rows: int, width: int) -> Matrix:
-        """An embedding or a head. It keeps the format that it has."""
-        return self._stack([(self._find(module, rows, width), rows)], width)
+        """A matrix that keeps the format that it has."""
+        return self._stack(self._find(module, rows, width).runs, width)
+
+    def embedding_and_head(self, embedding: str, head: str | None, rows: int, width: int) -> tuple[Matrix, Matrix]:
+        """With no `head`, the embedding is also the head, which every step reads, so it stays on the device."""
+
+        def place(module: str, quantize: Format | None, on_host: bool = False) -> Matrix:
+            runs = self._find(module, rows, width).runs
+            return self._stack([_shrunk(run, quantize) for run in runs], width, on_host)
+
+        tables = self._tables
+        if head is None:
+            both = place(embedding, tables.quantize_head or tables.quantize_embedding)
+            return both, both
+        return place(embedding, tables.quantize_embedding, tables.embedding_on_host), place(head, tables.quantize_head)
+
+    def projection(self, module: str, outputs: int, inputs: int) -> Stacked:
+        """Rows for `join`, in the formats that they are to run in."""
+        found = self._find(module, outputs, inputs)
+        return found if module.endswith(NEVER_QUANTIZED) else Stacked(tuple(map(self._narrowed, found.runs)))
 
     def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
-        return self.joined({module: outputs}, inputs)[0]
+        found = self._find(module, outputs, inputs)
+        return self._stack([self._narrowed(run) for run in _alike(found.runs)], inputs)
 
     def joined(self, outputs: Mapping[str, int], inputs: int) -> list[Matrix]:
-        """Projections of one input, by module. Neighbours of one format become one matrix."""
-        sources = [(self._narrowed(name, self._find(name, rows, inputs)), rows) for name, rows in outputs.items()]
-        return [self._stack(list(run), inputs) for _, run in groupby(sources, key=lambda pair: pair[0].format)]
+        """Projections of one input, by module."""
+        return self.join([self.projection(module, rows, inputs) for module, rows in outputs.items()], inputs)
+
+    def join(self, projections: Sequence[Stacked], inputs: int) -> list[Matrix]:
+        """Neighbours of one encoding become one matrix."""
+        runs = [run for projection in projections for run in projection.runs]
+        groups = [list(group) for _, group in groupby(runs, key=lambda run: run.source.encoding)]
+        while len(groups) > _MOST_JOINED:
+            sizes = [sum(run.rows for run in group) for group in groups]
+            smallest = min(range(len(groups) - 1), key=lambda index: sizes[index] + sizes[index + 1])
+            groups[smallest] += groups.pop(smallest + 1)
+        return [self._stack(group, inputs) for group in groups]
 
     def interleaved(self, gate: str, up: str, outputs: int, inputs: int) -> Matrix:
         """The two halves of a SwiGLU as one matrix."""
-        halves = [self._find(module, outputs, inputs) for module in (gate, up)]
-        if halves[0].format is halves[1].format:
-            halves = list(map(self._narrowed, (gate, up), halves))
-        else:
-            halves = [Widened(half) if isinstance(half, Stored) else half for half in halves]
-        matrix = self.reserve(halves[0].format, 2 * outputs, inputs)
-        self._parts += [_Part(half, outputs, matrix, i * INTERLEAVE_ROWS, True) for i, half in enumerate(halves)]
+        found = [run for module in (gate, up) for run in self._find(module, outputs, inputs).runs]
+        runs = [self._narrowed(run) for run in _alike(found)]
+        if any(run.rows % INTERLEAVE_ROWS for run in runs):
+            raise ModelError(f"the rows of {gate} and {up} must come in multiples of {INTERLEAVE_ROWS}")
+        matrix, placed = self.reserve(runs[0].source.encoding, 2 * outputs, inputs), 0
+        for run in runs:
+            half, row = divmod(placed, outputs)
+            self._parts.append(_Part(run, matrix, 2 * row + half * INTERLEAVE_ROWS, interleaved=True))
+            placed += run.rows
         return matrix
 
     def load(self, staging: Tensor) -> None:
         """Allocates and fills everything, through `staging`, and lets go of the checkpoint's files."""
         self.arena.commit()
+        if self.host_arena.nbytes:
+            self.host_arena.commit()
         for tensor, values in self._constants:
             tensor.upload(values)
-        total = sum(part.rows * part.target.inputs for part in self._parts)
+        total = sum(part.run.rows * part.target.inputs for part in self._parts)
         with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
             for part in self._parts:
                 for first, last in _slabs(part, staging):
@@ -98,40 +151,69 @@ class Loader:
             self.arena.device.synchronize()
         del self._constants, self._parts, self.checkpoint
 
-    def _find(self, module: str, outputs: int, inputs: int) -> MatrixSource:
+    def _find(self, module: str, outputs: int, inputs: int) -> Stacked:
         if inputs % NVFP4_GROUP:
             raise ModelError(f"{module} has {inputs} inputs; NInfer needs a multiple of {NVFP4_GROUP}")
-        return self.checkpoint.matrix(module, outputs, inputs)
+        return Stacked.of(self.checkpoint.matrix(module, outputs, inputs), outputs)
 
-    def _narrowed(self, module: str, source: MatrixSource) -> MatrixSource:
-        if self._quantize is None or source.format is not Format.BF16 or module.endswith(NEVER_QUANTIZED):
-            return source
-        return Quantized(source, self._quantize)
+    def _narrowed(self, run: Run) -> Run:
+        """What a checkpoint has quantized already stays as it is."""
+        wide = run.source.encoding.format is Format.BF16 and not isinstance(run.source, Recoded)
+        return _shrunk(run, self._quantize) if wide else run
 
-    def _stack(self, sources: list[tuple[MatrixSource, int]], inputs: int) -> Matrix:
-        matrix = self.reserve(sources[0][0].format, sum(rows for _, rows in sources), inputs)
-        first_row = 0
-        for source, rows in sources:
-            self._parts.append(_Part(source, rows, matrix, first_row))
-            first_row += rows
+    def _stack(self, runs: Sequence[Run], inputs: int, on_host: bool = False) -> Matrix:
+        runs = _alike(runs)
+        shape = runs[0].source.encoding, sum(run.rows for run in runs), inputs
+        matrix, first_row = Matrix.reserve(self.host_arena, *shape) if on_host else self.reserve(*shape), 0
+        for run in runs:
+            self._parts.append(_Part(run, matrix, first_row))
+            first_row += run.rows
         return matrix
+
+
+def _shrunk(run: Run, format: Format | None) -> Run:
+    """In `format`, if that has fewer bits."""
+    source = run.source
+    if format is None or format.bits >= source.encoding.format.bits:
+        return run
+    if isinstance(source, Quantized):  # a random model's
+        source = source.source
+    elif isinstance(source, Stored) and source.format is not Format.BF16:
+        source = Decoded(source)
+    return run._replace(source=Quantized(source, _GROUPS_AT_LOAD.get(format, format), search=format is Format.INT4))
+
+
+def _alike(runs: Sequence[Run]) -> Sequence[Run]:
+    """In one encoding, so that they can share a matrix."""
+    if len({run.source.encoding for run in runs}) == 1:
+        return runs
+    # Rounding at load is given up, since it would save nothing beside wider rows.
+    sources = [run.source.source if isinstance(run.source, Quantized) else run.source for run in runs]
+    encoding = common_encoding(source.encoding for source in sources)
+
+    def recoded(source: MatrixSource) -> MatrixSource:
+        keep = source.encoding == encoding and encoding.format is not Format.BF16
+        return Recoded(source, encoding) if isinstance(source, Stored) and not keep else source
+
+    return [run._replace(source=recoded(source)) for run, source in zip(runs, sources, strict=True)]
 
 
 def fill_rows(target: Matrix, first_row: int, source: MatrixSource, rows: int, staging: Tensor) -> None:
     """Queues the replacement of some rows of a matrix that is already allocated."""
-    part = _Part(source, rows, target, first_row)
+    part = _Part(Run(source, 0, rows), target, first_row)
     for first, last in _slabs(part, staging):
         _load_slab(part, Staging(staging), first, last)
 
 
 def _slabs(part: _Part, staging: Tensor) -> list[tuple[int, int]]:
+    """As rows of the source."""
     fitting = Staging.rows_within(min(staging.nbytes, STAGING_BYTES), part.target.inputs)
-    slab_rows = fitting // INTERLEAVE_ROWS * INTERLEAVE_ROWS
-    return [(first, min(first + slab_rows, part.rows)) for first in range(0, part.rows, slab_rows)]
+    slab_rows, run = fitting // INTERLEAVE_ROWS * INTERLEAVE_ROWS, part.run
+    return [(first, min(first + slab_rows, run.last)) for first in range(run.first, run.last, slab_rows)]
 
 
 def _load_slab(part: _Part, staging: Staging, first: int, last: int) -> None:
-    slab = part.source.stage(staging, first, last)
-    first_row = part.first_row + first * (2 if part.interleaved else 1)
+    slab = part.run.source.stage(staging, first, last)
+    first_row = part.first_row + (first - part.run.first) * (2 if part.interleaved else 1)
     ops.pack(staging.program, slab, part.target, first_row, interleaved=part.interleaved)
     staging.program.finish().run()

@@ -1,89 +1,77 @@
 """Matrices on their way to the device. Each kind can put a run of its rows into the staging area."""
 
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from ..backend import ops
 from ..backend.library import constants
-from ..backend.memory import ALIGNMENT, BF16, Tensor
-from ..backend.operands import ROW, SEQUENCE, Batch, Format, Matrix, Normed, Residual, Slab
-from ..backend.program import Program
+from ..backend.memory import BF16, Tensor
+from ..backend.operands import ROW, SEQUENCE, Batch, Encoding, Format, Matrix, Normed, Residual, Slab
+from .staging import Staging
+from .stored import Stored
 
-E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
-NVFP4_GROUP = 16
 NEVER_QUANTIZED = ("in_proj_a", "in_proj_b")  # the delta rule's gates: tiny, and their errors accumulate in its state
 _SPAN: int = constants.NINFER_SQUARES_SPAN
-_E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
-
-
-class Staging:
-    """Device memory for one slab on its way into a matrix, and the program that takes it there."""
-
-    def __init__(self, memory: Tensor) -> None:
-        self.program = Program(memory.arena.device)
-        self._memory = memory
-        self._used = 0
-
-    @staticmethod
-    def rows_within(nbytes: int, inputs: int) -> int:
-        """The worst case is rows gathered in FP32 and BF16, beside their FP8 form."""
-        return (nbytes - 12 * ALIGNMENT) // (8 * inputs + 32)
-
-    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
-        tensor = self._memory.view(shape, dtype, self._used)
-        self._used += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
-        return tensor
-
-    def upload(self, values: NDArray[Any], dtype: DTypeLike | None = None) -> Tensor:
-        tensor = self.take(values.shape, dtype or values.dtype)
-        tensor.upload(values)
-        return tensor
 
 
 class MatrixSource(Protocol):
     @property
-    def format(self) -> Format: ...
+    def encoding(self) -> Encoding: ...
 
     def stage(self, staging: Staging, first: int, last: int) -> Slab:
         """Rows `first` up to `last`. They are there once the staging program has run."""
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A matrix in a checkpoint's file."""
+class Run(NamedTuple):
+    """Rows `first` up to `last` of a source."""
 
-    format: Format
-    codes: NDArray[Any]  # for BF16, any floating type
-    row_scales: NDArray[np.float32]
-    group_scales: NDArray[Any] | None = None
+    source: MatrixSource
+    first: int
+    last: int
 
-    def stage(self, staging: Staging, first: int, last: int) -> Slab:
-        return Slab(
-            self.format,
-            staging.upload(self.codes[first:last], BF16 if self.format is Format.BF16 else None),
-            staging.upload(self.row_scales[first:last]),
-            None if self.group_scales is None else staging.upload(self.group_scales[first:last]),
-        )
+    @property
+    def rows(self) -> int:
+        return self.last - self.first
 
 
 @dataclass(frozen=True)
-class Widened:
-    """A stored matrix as BF16 codes. This is exact: a code times its group's scale has at most 6 significant bits."""
+class Stacked:
+    """One matrix as runs of rows, which may come from different objects and differ in format."""
 
-    source: Stored
-    format = Format.BF16
+    runs: tuple[Run, ...]
 
-    def stage(self, staging: Staging, first: int, last: int) -> Slab:
-        codes = self.source.codes[first:last]
-        if self.source.group_scales is not None:
-            values = _E2M1_VALUES[np.stack([codes & 15, codes >> 4], axis=-1)].reshape(len(codes), -1, NVFP4_GROUP)
-            scales = self.source.group_scales[first:last, :, None].astype(np.float32)
-            codes = (values * scales).reshape(len(codes), -1)
-        return Slab(Format.BF16, staging.upload(codes, BF16), staging.upload(self.source.row_scales[first:last]))
+    @staticmethod
+    def of(found: "MatrixSource | Stacked", rows: int) -> "Stacked":
+        return found if isinstance(found, Stacked) else Stacked((Run(found, 0, rows),))
+
+    @property
+    def rows(self) -> int:
+        return sum(run.rows for run in self.runs)
+
+    @property
+    def encodings(self) -> set[Encoding]:
+        return {run.source.encoding for run in self.runs}
+
+    def between(self, first: int, last: int) -> Iterator[Run]:
+        """The runs that make up some of its rows."""
+        start = 0
+        for run in self.runs:
+            begin, end = max(first - start, 0), min(last - start, run.rows)
+            if begin < end:
+                yield Run(run.source, run.first + begin, run.first + end)
+            start += run.rows
+
+    def decode(self, first: int, last: int) -> NDArray[np.float32]:
+        """As `Stored.decode`, which every source must be."""
+        pieces = []
+        for source, begin, end in self.between(first, last):
+            assert isinstance(source, Stored), "only stored matrices have values on the host"
+            pieces.append(source.decode(begin, end))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
 
 @dataclass(frozen=True)
@@ -93,7 +81,7 @@ class Noise:
     inputs: int
     seed: int
     deviation: float
-    format = Format.BF16
+    encoding = Encoding(Format.BF16)
 
     def stage(self, staging: Staging, first: int, last: int) -> Slab:
         codes = staging.take((last - first, self.inputs), BF16)
@@ -108,7 +96,7 @@ class Gathered:
     table: Matrix
     row_numbers: NDArray[np.int32]
     ones: Tensor  # the weights of a norm that changes nothing
-    format = Format.BF16
+    encoding = Encoding(Format.BF16)
 
     def stage(self, staging: Staging, first: int, last: int) -> Slab:
         count, width = last - first, self.table.inputs
@@ -123,20 +111,22 @@ class Gathered:
 
 @dataclass(frozen=True)
 class Quantized:
-    """A BF16 matrix without row scales, rounded on the device."""
+    """A BF16 matrix without row scales, rounded on the device. An encoding with zeros gets the middle code for them."""
 
     source: MatrixSource
-    format: Format
+    kind: Encoding | Format
+    search: bool = False
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding.of(self.kind)
 
     def stage(self, staging: Staging, first: int, last: int) -> Slab:
-        wide = self.source.stage(staging, first, last).codes
+        wide, encoding = self.source.stage(staging, first, last).codes, self.encoding
         rows, inputs = wide.shape
-        nvfp4 = self.format is Format.NVFP4
-        slab = Slab(
-            self.format,
-            staging.take((rows, inputs // 2 if nvfp4 else inputs), np.uint8),
-            staging.take((rows,), np.float32),
-            staging.take((rows, inputs // NVFP4_GROUP), E4M3) if nvfp4 else None,
-        )
-        ops.quantize(staging.program, wide, slab)
-        return slab
+        slab = Slab.empty(staging.take, encoding, rows, inputs)
+        ops.quantize(staging.program, wide, slab, search=self.search)
+        if not encoding.has_zeros:
+            return slab
+        middles = np.full((rows, encoding.groups(inputs)), 1 << encoding.format.bits - 1, np.uint8)
+        return replace(slab, zeros=staging.upload(middles))
