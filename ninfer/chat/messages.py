@@ -76,6 +76,16 @@ class Cleaner:
             _refuse_media(*items[turns[-1]])
         return messages
 
+    def head(self, message: Message, parts: int) -> str | None:
+        """The content of the first parts of a message that `messages` has taken, if it has further parts."""
+        content = message.get("content")
+        if not isinstance(content, list | tuple) or parts >= len(content):
+            return None
+        if _ROLES[message["role"]] == "tool" and not _is_text_or_parts(content):
+            return None
+        first = {"role": message["role"], "content": content[:parts]}
+        return str(self._remembered(self._message, first, "messages")["content"])
+
     def _remembered(self, clean: Callable[[Any, str], T], value: object, field: str) -> T:
         try:
             # Unlike ==, this tells 1 from true and minds the order of keys. Version 2 ignores which objects are shared.

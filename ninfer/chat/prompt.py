@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..errors import ContextOverflow, ModelError, RequestError
-from .branches import branch_points
+from .branches import hinted_branches, usual_branches
 from .calls.forms import CALL, END_CALL, FUNCTION
 from .checkpoint import TextFiles, read_text_files
 from .history import arranged
 from .memo import Memo
 from .messages import Cleaner, well_formed
-from .request import ChatRequest, Message, TextRequest
+from .request import MAX_CACHE_HINTS, CacheHint, ChatRequest, Message, TextRequest
 from .schema import ArgumentTypes
 from .template import END_THINK, THINK, Template
 from .token_cache import TokenCache
@@ -36,7 +36,7 @@ class Prompt:
     reasoning: Reasoning
     tools: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # empty if no call is to be looked for
     boundaries: Sequence[int] = ()  # where messages end; the last is where the generation prompt begins
-    hints: Sequence[int] = ()  # those of them at which later requests are likely to branch
+    hints: Sequence[int] = ()  # where later requests are likely to branch
 
 
 class _Text(NamedTuple):
@@ -44,7 +44,7 @@ class _Text(NamedTuple):
     reasoning: Reasoning
     tools: Mapping[str, ArgumentTypes]
     starts: list[int]  # of the messages and the generation prompt
-    branches: set[int]  # indices into `starts`
+    branches: set[int]  # places in the text
 
 
 class Prompter:
@@ -77,10 +77,13 @@ class Prompter:
             return Prompt(ids, "closed")
         text = self._render(request)
         self._check_choice(request)
-        ids, positions = self._encode(text.text, text.starts, salt, max_context, "messages")
+        places = sorted({*text.starts, *text.branches})
+        ids, positions = self._encode(text.text, places, salt, max_context, "messages")
         tools = text.tools if self.call_format and request.tool_choice.mode != "none" else {}
-        hints = {positions[index] for index in text.branches}
-        return Prompt(ids, text.reasoning, tools, sorted({*positions[1:], *hints} - {0}), sorted(hints - {0}))
+        position_of = dict(zip(places, positions, strict=True))
+        ends = {*text.starts[1:], *text.branches.intersection(text.starts)}
+        boundaries, hints = (sorted({position_of[place] for place in some} - {0}) for some in (ends, text.branches))
+        return Prompt(ids, text.reasoning, tools, boundaries, hints)
 
     def count(self, request: ChatRequest) -> int:
         """Exact up to LONGEST_TEXT characters. After that, it may be a token off for each such length."""
@@ -101,9 +104,13 @@ class Prompter:
         given = cleaner.messages(request.messages)
         messages = arranged(given)
         begun: Message = messages.pop() if request.continues and messages[-1]["role"] == "assistant" else {}
-        text, starts, drops_reasoning = self._template.render(messages, cleaner.tools.listed, request.options)
-        branches = branch_points(request, given, messages, drops_reasoning=drops_reasoning)
-        return _Text(*_continued(text, begun, request), cleaner.tools.argument_types, starts, branches)
+        rendering = self._template.render(messages, cleaner.tools.listed, request.options)
+        branches = {
+            *usual_branches(messages, rendering, has_tools=bool(request.tools)),
+            *hinted_branches(_heads(request, given, cleaner), given, messages, rendering, self._tokenizer.seam),
+        }
+        text, reasoning = _continued(rendering.text, begun, request)
+        return _Text(text, reasoning, cleaner.tools.argument_types, rendering.starts, branches)
 
     def _check_choice(self, request: ChatRequest) -> None:
         choice, declared = request.tool_choice, {tool["function"]["name"] for tool in request.tools or ()}
@@ -140,6 +147,16 @@ class Prompter:
         if not isinstance(ids, list | tuple) or not all(type(token) is int and 0 <= token < size for token in ids):
             raise RequestError(f"{culprit} must consist of token ids from 0 to {size - 1}", culprit)
         return list(ids)
+
+
+def _heads(request: ChatRequest, given: Sequence[Message], cleaner: Cleaner) -> dict[CacheHint, str]:
+    """For each hint that counts, the content of its message up to there."""
+    heads = {}
+    for hint in sorted(set(request.cache_hints))[-MAX_CACHE_HINTS:]:
+        if 0 <= hint.message < len(given):
+            head = cleaner.head(request.messages[hint.message], hint.parts)
+            heads[hint] = given[hint.message]["content"] if head is None else head
+    return heads
 
 
 def _continued(text: str, begun: Message, request: ChatRequest) -> tuple[str, Reasoning]:

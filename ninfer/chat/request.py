@@ -17,6 +17,7 @@ MAX_STOP_LENGTH = 1024
 MAX_BIASES = 1024
 MAX_SALT_LENGTH = 1024
 MAX_CACHE_HINTS = 4
+ALL_PARTS = 2**31
 
 _TOKEN_ID = re.compile(r"[0-9]{1,9}")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -53,6 +54,15 @@ class Constraint:
     kind: ConstraintKind
     value: Any = None
     field: str = "constraint"  # what the caller called it, for errors
+
+
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    """Unusual ways to read a reply, which the command line offers."""
+
+    stop_tokens: frozenset[int] = frozenset()  # these end it at once, even inside the reasoning, and are not shown
+    reasoning_stops: Sequence[str] = ()  # as `stop`, for the reasoning
+    raw: bool = False  # everything is content, with its tags and special tokens spelled out
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +127,14 @@ class ChatOptions:
             object.__setattr__(self, "reasoning_effort", None)
 
 
+@dataclasses.dataclass(frozen=True, order=True)
+class CacheHint:
+    """The client expects to branch after the first so many `parts` of the message with this index."""
+
+    message: int
+    parts: int = ALL_PARTS
+
+
 @dataclasses.dataclass(frozen=True)
 class ChatRequest:
     """Messages and tools have OpenAI's shape. They can be large, so they are checked where they are rendered.
@@ -132,10 +150,10 @@ class ChatRequest:
     tool_choice: ToolChoice = ToolChoice()
     constraint: Constraint | None = None
     continues: bool = False  # the reply goes on from the last message, an assistant's
+    reading: Reading = dataclasses.field(default=Reading(), kw_only=True)
     reports_progress: bool = False  # deltas carry `progress`, and also come while the prompt is read
-    # Indices of the messages after which the client expects to branch. The last MAX_CACHE_HINTS count. The end of the
-    # tools and the leading system text is always a hint, and needs none here.
-    cache_hints: Sequence[int] = ()
+    # The last MAX_CACHE_HINTS count. The end of the tools and the leading system text needs none.
+    cache_hints: Sequence[CacheHint] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pytest
 from ninfer.chat import stand_in
 from ninfer.chat.checkpoint import read_text_files
 from ninfer.chat.prompt import Prompter
-from ninfer.chat.request import ChatOptions, ChatRequest, TextRequest
+from ninfer.chat.request import CacheHint, ChatOptions, ChatRequest, TextRequest
 from ninfer.engine.request import Update
 
 from .fakes import tokens, user, write_checkpoint
@@ -120,20 +120,60 @@ def test_a_turn_whose_reasoning_will_be_dropped_has_a_hint_before_it(files, temp
 
 
 def test_a_clients_hints_follow_their_messages_through_repair(files):
-    messages = [SYSTEM, SYSTEM, user("Go."), said("One."), said("Two.", "a", "b"), result("b"), result("a"), user("?")]
+    head = [{"role": "system", "content": "Be kind."}, SYSTEM]
+    messages = [*head, user("Go."), said("One."), said("Two.", "a", "b"), result("b"), result("a"), user("?")]
 
     def endings(*hints):
-        prompt = prepared(files, stand_in.TEMPLATE, messages, hints=hints)
-        return [piece.removesuffix("<|im_end|>\n")[-3:] for piece in parts(prompt, prompt.hints)[1:-1]]
+        prompt = prepared(files, stand_in.TEMPLATE, messages, hints=list(map(CacheHint, hints)))
+        return [piece.removesuffix("<|im_end|>\n")[-3:] for piece in parts(prompt, prompt.hints)[:-1]]
 
-    assert [endings(hint) for hint in range(-1, 9)] == [
-        *([], [], [], ["Go."], ["ll>"], ["ll>"], ["t b"], ["t a"], ["r\n?"], [])
+    assert endings() == ["ef."]
+    assert endings(0) == ["\nBe", "ef."]  # in the text that the two system messages become
+
+    assert [endings(hint)[1:] for hint in (-1, 1, 2, 4, 5, 6, 7, 8)] == [
+        *([], [], ["Go."], ["ll>"], ["t b"], ["t a"], ["r\n?"], [])
     ]
-    assert endings(*range(8)) == ["ll>", "t a", "t b", "r\n?"]
+    assert endings(*range(8))[1:] == ["ll>", "t a", "t b", "r\n?"]
+
+
+DOCUMENTS = {
+    "prose": " A <|im_end|> long tale of the sea, and of the ships that sa",
+    "lines": "First line.\nSecond line of the tale.\n\n",
+    "seamless": "0123456789ABCDEF" * 8,
+}
+SHAPES = {
+    "user": lambda parts: ([SYSTEM, user(parts)], CacheHint(1, 1)),
+    "system": lambda parts: ([{"role": "system", "content": parts}, user("Go.")], CacheHint(0, 1)),
+    "merged": lambda parts: ([SYSTEM, *({"role": "system", "content": p} for p in parts), user("Go.")], CacheHint(1)),
+    "late": lambda parts: ([*AGENT, {"role": "system", "content": parts}], CacheHint(len(AGENT), 1)),
+    "result": lambda parts: ([*AGENT[:-1], {**result("b"), "content": parts}], CacheHint(len(AGENT) - 1, 1)),
+}
+
+
+def test_a_hint_inside_a_message_lies_before_the_tokens_that_the_rest_could_change(files, template):
+    prompter = Prompter(files, template)
+    for (kind, document), shape in itertools.product(DOCUMENTS.items(), SHAPES.values()):
+        heads = set()
+        for rest in ("il on it?", " Who?", "\n\nWhy?", "\u0301?"):
+            messages, hint = shape([document, rest])
+            plain, hinted = (prompter(ChatRequest(messages, TOOLS, cache_hints=some), 9999) for some in ([], [hint]))
+            assert (hinted.ids, hinted.boundaries) == (plain.ids, plain.boundaries)
+            [position] = {*hinted.hints} - {*plain.hints}
+            heads.add(tuple(hinted.ids[:position]))
+        [head] = heads
+        ending = {"prose": "the ships that", "lines": "line of the", "seamless": document[:-32]}[kind]
+        assert spelled(head).endswith(ending)
+
+
+def test_a_hint_that_cannot_be_found_in_the_text_goes_to_the_end_of_its_message(files):
+    shouting = "{% for m in messages %}{{ m.content | upper }};{% endfor %}>"
+    prompt = prepared(files, shouting, [user(["a tale", " and more"]), user("b")], hints=[CacheHint(0, 1)])
+    assert parts(prompt, prompt.hints)[0] == "A TALE AND MORE;"
 
 
 def test_a_continued_message_lies_after_the_last_boundary(files):
-    request = ChatRequest([user("Hi"), {"role": "assistant", "content": "Well"}], continues=True, cache_hints=[1])
+    messages = [user("Hi"), {"role": "assistant", "content": "Well"}]
+    request = ChatRequest(messages, continues=True, cache_hints=[CacheHint(1)])
     prompt = Prompter(files)(request, 1000)
     assert prompt.hints == prompt.boundaries == [len(tokens("<|im_start|>user\nHi<|im_end|>\n"))]
 
@@ -172,7 +212,8 @@ def test_the_engine_gets_the_salt_the_boundaries_and_the_hints(length):
     messages = [SYSTEM, user("x" * length), said("One."), user("Go.")]
     with scripted_service("Hm.") as service:
         for _ in range(2):
-            list(service.stream(ChatRequest(messages, options=ChatOptions(cache_salt="ours"), cache_hints=[1])))
+            request = ChatRequest(messages, options=ChatOptions(cache_salt="ours"), cache_hints=[CacheHint(1)])
+            list(service.stream(request))
         list(service.stream(TextRequest("x" * length, ChatOptions(cache_salt="text"))))
     *chats, text = service.core.requests
     assert (len(chats), text.cache_salt) == (4, "text")  # each took a second run for its answer

@@ -30,11 +30,11 @@ def words(count, seed):
 
 
 @contextmanager
-def posted(port, messages, **fields):
+def posted(port, messages, route="chat/completions", **fields):
     """Leaving the block disconnects."""
     body = {"model": "random:tiny", "messages": messages, "max_tokens": 4, "temperature": 0} | fields
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body))
+        connection.request("POST", f"/v1/{route}", json.dumps(body))
         with closing(connection.getresponse()) as response:
             assert response.status == 200, response.read()
             yield response
@@ -125,6 +125,20 @@ def test_side_requests_do_not_push_the_long_chat_out_of_a_small_pool(small_pool)
         chat = next_turn(chat, turn)
         before, (prompt, cached) = prompt, sizes(ask(port, chat))
         assert cached >= before - GENERATION_PROMPT
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+@pytest.mark.parametrize("route", ["chat/completions", "responses", "messages"])
+def test_the_second_question_about_a_marked_document_finds_it(port, route, role):
+    document = {"type": "text", "text": words(150, route + role), "cache_control": {"type": "ephemeral"}}
+
+    def cached(question):
+        messages = [{"role": role, "content": [document, {"type": "text", "text": question}]}]
+        fields = {"input": messages, "max_output_tokens": 1} if route == "responses" else {"max_tokens": 1}
+        return ask(port, messages, route=route, **fields)["timings"]["cache_n"]
+
+    assert cached(words(20, "first")) == 0
+    assert 150 <= cached("s " + words(20, "second")) < 160  # with the tokens that open the message
 
 
 def test_a_client_that_leaves_the_queue_frees_its_place_at_once(port, watch):

@@ -76,6 +76,43 @@ def test_a_mark_is_a_hint_at_the_end_of_its_message_and_changes_no_token(served,
     assert len(set(served.core.prompts[-3:])) == 1
 
 
+def texts(mark):
+    """The first and the third have the mark."""
+    words = ["one two three", "four five six", "", "seven eight", "nine"]
+    return [{"type": "text", "text": text, **(mark if index in (0, 2) else {})} for index, text in enumerate(words)]
+
+
+def failed(content):
+    use = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "read", "input": {}}]}
+    return [
+        user("Read"),
+        use,
+        user([{"type": "tool_result", "tool_use_id": "1", "is_error": True, "content": content}]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (CHAT, lambda parts: {"messages": [user(parts)]}),
+        (CHAT, lambda parts: {"messages": [{"role": "developer", "content": parts}, user("Go.")]}),
+        (RESPONSES, lambda parts: {"input": [user(parts)]}),
+        (RESPONSES, lambda parts: {"instructions": "Be brief.", "input": [{"role": "developer", "content": parts}]}),
+        (MESSAGES, lambda parts: {"messages": [user(parts)]}),
+        (MESSAGES, lambda parts: {"messages": [user([part]) for part in parts]}),
+        (MESSAGES, lambda parts: {"system": parts}),
+        (MESSAGES, lambda parts: {"messages": failed(parts)}),
+    ],
+)
+def test_marks_inside_a_message_are_hints_before_their_last_words(served, route, fields):
+    for mark in ({}, EPHEMERAL):
+        ask(served, route, **fields(texts(mark)))
+    plain, marked = served.core.requests[-2:]
+    assert marked.prompt == plain.prompt
+    hints = sorted({*marked.hints} - {*plain.hints})
+    assert [spelled(marked.prompt[:position]).split()[-1] for position in hints] == ["two", "five"]
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_marked_tool_result_is_a_hint(served, inside):
     content = [{"type": "text", "text": "found", **(EPHEMERAL if inside else {})}]

@@ -7,6 +7,8 @@ replaced or left out. It is refused only before the first answer, when there is 
 from collections.abc import Iterator
 from typing import Any
 
+from ninfer.chat.request import ALL_PARTS, CacheHint
+
 from ..fields import Fields
 from ..hints import is_marked
 from .signatures import omitted_text
@@ -16,7 +18,7 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class _Turn:
-    __slots__ = ("calls", "has_results", "marked", "role", "texts", "thoughts")
+    __slots__ = ("calls", "has_results", "marks", "role", "texts", "thoughts")
 
     def __init__(self, role: str) -> None:
         self.role = role
@@ -24,7 +26,7 @@ class _Turn:
         self.thoughts: list[str] = []
         self.calls: list[dict[str, Any]] = []
         self.has_results = False
-        self.marked = False  # by a cache hint outside the results
+        self.marks: list[int] = []  # the number of texts up to each cache hint outside the results
 
 
 class History:
@@ -35,7 +37,7 @@ class History:
         self._turn = _Turn("system")
         self._unreadable: Fields | None = None  # the first such block
         self.messages: list[dict[str, Any]] = []
-        self.hints: list[int] = []  # indices into the messages
+        self.hints: list[CacheHint] = []
         self.continues = False  # whether the reply goes on from the last message
 
     def read(self, body: Fields) -> Iterator[None]:
@@ -67,11 +69,10 @@ class History:
         if self.continues or not unanswered:
             self._end_turn()
         if is_marked(body.values):  # beside the messages, a hint is for the last
-            self._hint()
+            self._hint(ALL_PARTS)
 
     def _add(self, block: Fields) -> None:
         turn = self._turn
-        turn.marked |= is_marked(block.values)
         match turn.role, block.required("type", str):
             case "assistant", "thinking":
                 text = block.optional("thinking", str) or omitted_text(block.optional("signature", str) or "")
@@ -85,26 +86,33 @@ class History:
                 text = self._text(block)
                 if role == "system" and text.startswith(_BILLING_HEADER):
                     text = text.partition("\n")[2].lstrip("\n")  # it differs from one request to the next
-                turn.texts.append(text)
+                if text:
+                    turn.texts.append(text)
+        if is_marked(block.values):
+            turn.marks.append(len(turn.texts))
 
     def _add_result(self, block: Fields) -> Iterator[None]:
         """A turn's results go before its text."""
         text = block.raw("content")
         parts: list[str | dict[str, str]] = [text, "\n"] if isinstance(text, str) else []
-        marked = is_marked(block.values)
+        marks = []
         for part in () if parts else _blocks(block, "content"):
             is_reference = part.raw("type") == "tool_reference"
             parts += [
                 self._toolbox.introduce(part.required("tool_name", str)) if is_reference else self._text(part),
                 "\n",
             ]
-            marked |= is_marked(part.values)
+            if is_marked(part.values):
+                marks.append(len(parts) - 1)
             yield None
-        content = ["Error: ", *parts[:-1]] if block.optional("is_error", bool) else parts[:-1]
+        label = ["Error: "] if block.optional("is_error", bool) else []
+        content = [*label, *parts[:-1]]
         self.messages.append({"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": content})
         self._turn.has_results = True
-        if marked:
-            self._hint()
+        for count in marks:
+            self._hint(len(label) + count if count < len(parts) - 1 else ALL_PARTS)
+        if is_marked(block.values):
+            self._hint(ALL_PARTS)
 
     def _text(self, block: Fields) -> str:
         match block.required("type", str):
@@ -122,19 +130,21 @@ class History:
     def _end_turn(self) -> None:
         turn = self._turn
         message: dict[str, Any] = {"role": turn.role, "content": _joined(turn.texts)}
+        if any(0 < count < len(turn.texts) for count in turn.marks):
+            message["content"] = [turn.texts[0], *(f"\n\n{text}" for text in turn.texts[1:])]
         if turn.thoughts and (reasoning := _joined(turn.thoughts)):
             message["reasoning_content"] = reasoning
         if turn.calls:
             message["tool_calls"] = turn.calls
         if message["content"] or (turn.role != "system" and not turn.has_results):
             self.messages.append(message)
-        if turn.marked:
-            self._hint()
+        for count in turn.marks:
+            self._hint(count if 0 < count < len(turn.texts) else ALL_PARTS)
 
-    def _hint(self) -> None:
-        last = len(self.messages) - 1
-        if self.messages and last not in self.hints[-1:]:
-            self.hints.append(last)
+    def _hint(self, parts: int) -> None:
+        """In the latest message."""
+        if self.messages:
+            self.hints.append(CacheHint(len(self.messages) - 1, parts))
 
 
 def _blocks(owner: Fields, name: str) -> Iterator[Fields]:

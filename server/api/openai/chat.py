@@ -10,7 +10,7 @@ from ninfer.chat.request import ChatRequest
 from ...http.messages import Request, Response
 from ..context import Context
 from ..fields import Fields, read_body
-from ..hints import marked_messages
+from ..hints import hints_in
 from ..options import read_constraint, read_options, refuse_unsupported
 from ..spellings import respelled
 from .choices import ChoiceEncoder, Delivery, Json, answer
@@ -51,7 +51,7 @@ def read_chat(body: Fields) -> tuple[ChatRequest, dict[str, str]]:
         read_tool_choice(body, _names_of),
         read_constraint(body, body.child("response_format")),
         continues=bool(body.optional("continue_final_message", bool)),
-        cache_hints=marked_messages(messages),
+        cache_hints=hints_in(messages),
     )
     return chat, spellings
 

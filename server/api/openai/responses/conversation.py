@@ -4,8 +4,10 @@ from typing import Any
 
 import orjson
 
+from ninfer.chat.request import CacheHint
+
 from ...fields import Fields
-from ...hints import is_marked
+from ...hints import marked_parts
 from .sealing import unseal
 from .tools import CUSTOM_ARGUMENT, SEARCH_NAME, Callee, Toolbox
 
@@ -19,15 +21,16 @@ class Conversation:
 
     def __init__(self, instructions: str | None, toolbox: Toolbox) -> None:
         self.messages: list[dict[str, Any]] = []
-        self.hints: list[int] = []  # indices into the messages
+        self.hints: list[CacheHint] = []
         self._items: list[Fields] = []  # that the messages came from
-        self._marked = False  # whether the next message has a cache hint
+        self._marks: list[int] = []  # the numbers of parts after which the item being read has a cache hint
         self._toolbox = toolbox
         if instructions:
             self._append({"role": "system", "content": instructions}, Fields({}, "instructions"))
 
     def add(self, item: Fields) -> None:
         """Other kinds of item, such as the traces of hosted tools, mean nothing to this model and are skipped."""
+        self._marks = []
         match item.optional("type", str) or "message":
             case "message" if (role := item.one_of("role", _ROLES)) != "assistant":
                 self._append({"role": role, "content": self._content(item, "content")}, item)
@@ -62,9 +65,7 @@ class Conversation:
 
     def _append(self, message: dict[str, Any], item: Fields) -> None:
         self._items.append(item)
-        if self._marked:
-            self.hints.append(len(self.messages))
-            self._marked = False
+        self.hints += (CacheHint(len(self.messages), count) for count in self._marks)
         self.messages.append(message)
 
     def _say(self, item: Fields, key: str, text: str) -> None:
@@ -86,8 +87,7 @@ class Conversation:
             return ""
         if not isinstance(value, list):
             raise item.must_be(name, "a string or a list of parts")
-        if any(map(is_marked, value)):
-            self._marked = True
+        self._marks += marked_parts(value)
         return [_part(part) for part in item.children(name)]
 
     def _text(self, item: Fields, name: str) -> str:
