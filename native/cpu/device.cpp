@@ -127,7 +127,7 @@ class CpuDevice final : public Device {
   std::unique_ptr<Event> create_event() override { return std::make_unique<CpuEvent>(queue_); }
 
   int64_t matrix_bytes(const NinferMatrix& matrix) const override {
-    return ceil_div(matrix.outputs, kPanelRows) * panel_bytes(matrix.format, matrix.inputs);
+    return ceil_div(matrix.outputs, kPanelRows) * panel_bytes(matrix);
   }
 
   Task plan(const Op& op) override { return instructions_.plan(op, pool_); }

@@ -15,8 +15,8 @@
 namespace ninfer::cpu::NINFER_ISA {
 namespace {
 
-constexpr int kStretchBlocks = 8;
-constexpr int kStretchColumns = kStretchBlocks * kBlockColumns;
+constexpr int kStretchColumns = kLongestRun;
+constexpr int kFewRows = 4;
 constexpr int kTileRows = kRegisters * 3 / 8;  // with two vectors of sums each, they fill 3/4 of the registers
 constexpr int kBandRows = 192;
 
@@ -30,34 +30,34 @@ struct FloatBlock {
 
 Floats decode(const FloatBlock& block, int row, int column) { return load(&block.values[column][row]); }
 
-using NINFER_ISA::decode;
-
 // Keeps the memory bus busy while the core is decoding and multiplying.
-template <class Block>
-void prefetch_after(const Block& block) {
+void prefetch_after(const void* start, int bytes) {
   constexpr int kDistanceBytes = 4096, kLineBytes = 64;
-  for (size_t i = 0; i < sizeof block; i += kLineBytes) __builtin_prefetch(advance_bytes(&block, kDistanceBytes + i));
+  for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(advance_bytes(start, kDistanceBytes + i));
 }
 
-// The main loop: adds the products of `count` blocks with kRows rows of x to their sums.
+// The main loop: adds the products of a run with kRows rows of x, from `first_column` on, to their sums.
 template <int kRows, class Block>
-[[gnu::flatten]] void multiply_tile(const Block* blocks, int count, const Inputs* x, Sums* sums) {
+[[gnu::flatten]] void multiply_tile(const Run<Block>& run, const Inputs* x, int first_column, Sums* sums) {
   // Few rows need more vectors each to hide the latency of the additions.
   constexpr int kVectors = std::min(kRows <= 2 ? 4 : 2, kPanelRows / kLanes);
 #pragma GCC unroll 1
   for (int first = 0; first < kPanelRows; first += kVectors * kLanes) {
+    Decoder<Block> decoders[kVectors];
+    for (int v = 0; v < kVectors; v++) decoders[v] = {run, first + v * kLanes};
     Floats tile[kRows][kVectors];
     for (int r = 0; r < kRows; r++) {
       for (int v = 0; v < kVectors; v++) tile[r][v] = load(&sums[r][first + v * kLanes]);
     }
-    for (int index = 0; index < count; index++) {
-      if constexpr (!std::is_same_v<Block, FloatBlock>) prefetch_after(blocks[index]);
+#pragma GCC unroll 1
+    for (int index = 0; index < run.count; index++) {
+      const Block& block = run.blocks[index];
+      if constexpr (!std::is_same_v<Block, FloatBlock>) prefetch_after(&block, sizeof block);
 #pragma GCC unroll 16
       for (int column = 0; column < kBlockColumns; column++) {
-        Floats weights[kVectors];
-        for (int v = 0; v < kVectors; v++) weights[v] = decode(blocks[index], first + v * kLanes, column);
-        for (int r = 0; r < kRows; r++) {
-          for (int v = 0; v < kVectors; v++) tile[r][v] += weights[v] * x[r][index * kBlockColumns + column];
+        for (int v = 0; v < kVectors; v++) {
+          const Floats weights = decoders[v](block, first + v * kLanes, column);
+          for (int r = 0; r < kRows; r++) tile[r][v] += weights * x[r][first_column + index * kBlockColumns + column];
         }
       }
     }
@@ -69,31 +69,36 @@ template <int kRows, class Block>
 
 // Covers the rows with tiles of kRows, and what is left with a smaller one.
 template <int kRows, class Block>
-void multiply_rows(const Block* blocks, int count, const Inputs* x, Sums* sums, int rows) {
-  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows) multiply_tile<kRows>(blocks, count, x, sums);
-  if constexpr (kRows > 1) multiply_rows<kRows - 1>(blocks, count, x, sums, rows);
+void multiply_rows(const Run<Block>& run, const Inputs* x, int first_column, Sums* sums, int rows) {
+  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows) multiply_tile<kRows>(run, x, first_column, sums);
+  if constexpr (kRows > 1) multiply_rows<kRows - 1>(run, x, first_column, sums, rows);
 }
 
 template <class Block>
-[[gnu::flatten]] void expand(const Block* __restrict blocks, int count, FloatBlock* __restrict expanded) {
-  for (int index = 0; index < count; index++) {
-    prefetch_after(blocks[index]);
-    for (int row = 0; row < kPanelRows; row += kLanes) {
+[[gnu::flatten]] void expand(const Run<Block> run, FloatBlock* __restrict expanded) {
+#pragma GCC unroll 1
+  for (int row = 0; row < kPanelRows; row += kLanes) {
+    const Decoder decoder(run, row);
+    for (int index = 0; index < run.count; index++) {
+      if (row == 0) prefetch_after(run.blocks + index, sizeof(Block));
 #pragma GCC unroll 16
       for (int column = 0; column < kBlockColumns; column++) {
-        store(&expanded[index].values[column][row], decode(blocks[index], row, column));
+        store(&expanded[index].values[column][row], decoder(run.blocks[index], row, column));
       }
     }
   }
 }
 
+// The stretch is the panel's columns from `first` up to `end`.
 template <class Block>
-void multiply_stretch(const Block* blocks, int count, const Inputs* x, Sums* sums, int rows) {
-  constexpr int kFewRows = 4;
-  if (rows <= kFewRows) return multiply_rows<kFewRows>(blocks, count, x, sums, rows);
-  FloatBlock expanded[kStretchBlocks];
-  expand(blocks, count, expanded);
-  multiply_rows<kTileRows>(expanded, count, x, sums, rows);
+void multiply_stretch(Panel<Block>& panel, int first, int end, const Inputs* x, Sums* sums, int rows) {
+  FloatBlock expanded[kStretchColumns / kBlockColumns];
+  panel.walk_to(end, [&](const Run<Block>& run, int column) {
+    if constexpr (Grouped<Block>) prefetch_after(run.scales, 2 * kPanelRows * sizeof(typename Block::Scale));
+    if (rows <= kFewRows) return multiply_rows<kFewRows>(run, x, column - first, sums, rows);
+    expand(run, expanded + (column - first) / kBlockColumns);
+  });
+  if (rows > kFewRows) multiply_rows<kTileRows>(Run{expanded, (end - first) / kBlockColumns}, x, 0, sums, rows);
 }
 
 int stretch_count(const NinferMatmul& op) { return ceil_div(op.weights[0].inputs, kStretchColumns); }
@@ -171,13 +176,13 @@ Item find_item(const NinferMatmul& op, int band, int panel) {
 
 template <class Block>
 void compute(const NinferMatmul& op, const Item& item, const Activations& activations) {
-  const Panel<Block> panel(*item.matrix, item.panel);
-  const int blocks = item.matrix->inputs / kBlockColumns;
+  Panel<Block> panel(*item.matrix, item.panel);
+  const int inputs = item.matrix->inputs;
   alignas(Floats) Sums sums[kBandRows];
   std::memset(sums, 0, item.rows * sizeof(Sums));
   const Inputs* x = activations.x + item.first_row;
-  for (int first = 0; first < blocks; first += kStretchBlocks, x += op.rows) {
-    multiply_stretch(panel.blocks + first, std::min(kStretchBlocks, blocks - first), x, sums, item.rows);
+  for (int first = 0; first < inputs; first += kStretchColumns, x += op.rows) {
+    multiply_stretch(panel, first, std::min(first + kStretchColumns, inputs), x, sums, item.rows);
   }
   const int columns = std::min(kPanelRows, item.matrix->outputs - item.panel * kPanelRows);
   for (int r = 0; r < item.rows; r++) {

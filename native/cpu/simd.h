@@ -50,6 +50,7 @@ Words load_widened(const Narrow* source) {
 }
 
 inline Floats splat(float value) { return value - Floats{}; }
+inline Floats to_floats(Words integers) { return __builtin_convertvector(Ints(integers), Floats); }
 inline Floats load(const float* source) { return load_as<Floats>(source); }
 inline Floats load(const NinferBf16* source) { return Floats(load_widened(source) << 16); }
 inline void store(float* target, Floats values) { std::memcpy(target, &values, sizeof values); }
