@@ -7,7 +7,7 @@ from ninfer.backend import ops
 from ninfer.backend.device import Device, Event
 from ninfer.backend.library import ffi, pointer
 from ninfer.backend.memory import BF16, Arena
-from ninfer.backend.operands import SIGNAL, Format, Slab
+from ninfer.backend.operands import SIGNAL, Format, Packing, Slab
 from ninfer.backend.program import Program
 from ninfer.errors import DeviceError
 
@@ -94,8 +94,12 @@ def test_far_more_threads_than_cores_lose_no_work():
             assert_same_bits("row scales", slab.row_scales.download(), np.float32(turn) / np.float32(448))
 
 
-def matrix(outputs=32, inputs=32, format=Format.BF16):
-    return {"format": format, "outputs": outputs, "inputs": inputs}
+def matrix(outputs=32, inputs=32, format=Format.BF16, **encoding):
+    return {"format": format, "outputs": outputs, "inputs": inputs} | encoding
+
+
+def integers(format=Format.INT4, rows=16, group=32, **fields):
+    return {"format": format, "rows": rows, "inputs": 32, "group": group} | fields
 
 
 BATCH = {"sequence_count": 2, "row_count": 8, "width": 4}
@@ -132,6 +136,13 @@ REFUSED = [
     ("NinferPack", {"first_row": 9, "interleaved": 1}, "does not fit"),
     ("NinferPack", {"target": matrix(format=Format.FP8)}, "format and width"),
     ("NinferQuantize", {"target": {"format": Format.BF16, "rows": 1, "inputs": 16}}, "not a quantized format"),
+    ("NinferPack", {"source": integers(), "target": matrix(format=Format.INT4, group=64)}, "format and width"),
+    ("NinferPack", {"source": integers(), "target": matrix(format=Format.INT4, group=32, has_zeros=1)}, "format and"),
+    ("NinferPack", {"source": integers(rows=12, packing=Packing.AWQ)}, "cannot be packed"),
+    ("NinferPack", {"source": integers(Format.INT5, packing=Packing.GPTQ)}, "cannot be packed"),
+    ("NinferQuantize", {"target": integers(zeros=SOMEWHERE)}, "without zeros"),
+    ("NinferMatmul", {"weights": [matrix(format=Format.INT8, group=16)]}, "no groups of this size"),
+    ("NinferMatmul", {"weights": [matrix(format=Format.FP8, has_zeros=1)]}, "only integers"),
     ("NinferMatmul", {"rows": 0}, "at least one row"),
     ("NinferMatmul", {"weights": [matrix(inputs=24)]}, "multiple of 16"),
     ("NinferMatmul", {"weights": [matrix(format=99)]}, "unknown weight format"),

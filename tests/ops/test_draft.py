@@ -6,10 +6,11 @@ import pytest
 from ninfer.backend import ops
 from ninfer.backend.operands import SELECTOR_CANDIDATES, Format, Logits
 
+from .grouped import random_grouped
 from .lanes import FILTERS, Slots, padded_logits, vocabularies
 from .layout import Layout
 from .reference import normal
-from .weights import random_weights
+from .weights import EXACT_FORMATS, random_weights
 
 heads = pytest.mark.parametrize("columns", [None, 777], ids=["full-head", "shortlist"])
 
@@ -63,7 +64,11 @@ class Case:
 
     def selector(self, rig, format=Format.BF16, rank=48, strength=3):
         """Returns the op's own operands, and the same on the host. A pair's score has about this deviation."""
-        codebooks = [random_weights(format, self.slots.counts.shape[1], rank, seed) for seed in range(2)]
+        tokens = self.slots.counts.shape[1]
+        if format in EXACT_FORMATS:
+            codebooks = [random_weights(format, tokens, rank, seed) for seed in range(2)]
+        else:
+            codebooks = [random_grouped(format, tokens, rank, seed).on(rig.device) for seed in range(2)]
         hidden = np.full((self.layout.row_count, rank), np.nan, np.float32)
         rows = hidden[: self.layout.used_rows].reshape(-1, self.layout.width, rank)
         rows[:, 1:] = np.random.default_rng(2).normal(0, strength * np.sqrt(rank), rows[:, 1:].shape)
@@ -101,10 +106,15 @@ def test_tied_drafts_go_by_column_and_their_noise_by_token(rig, rng, temperature
 
 
 @heads
-@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+@pytest.mark.parametrize("format", EXACT_FORMATS, ids=lambda format: format.name)
 @pytest.mark.parametrize(("rank", "width"), [(256, 8), (48, 2), (48, 16)])
 def test_the_selector_walks_its_candidates(rig, rng, columns, format, rank, width):
     Case(rng, width, columns=columns).check_selector(rig, format, rank)
+
+
+@pytest.mark.parametrize(("name", "rank"), [("INT4-32z", 48), ("INT8-64", 256), ("FP8_GROUPS", 144)])
+def test_the_selector_reads_codebooks_in_groups(rig, rng, name, rank):
+    Case(rng, 8).check_selector(rig, name, rank)
 
 
 @pytest.mark.large

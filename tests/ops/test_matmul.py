@@ -10,8 +10,9 @@ from ninfer.backend.memory import BF16
 from ninfer.backend.operands import Format, Normed
 
 from .compare import BF16_ROUNDING, FP32_ROUNDING, assert_poisoned, assert_same_bits, assert_within, poison
+from .grouped import every_grouped_code, random_grouped
 from .reference import assert_normed_follows, norm_weight, normal, silu
-from .weights import empty_matrix, every_code, random_weights
+from .weights import EXACT_FORMATS, empty_matrix, every_code, random_weights
 
 pytestmark = pytest.mark.matmul_devices
 
@@ -95,25 +96,27 @@ def check(rig, epilogue, x, parts, normed=True):
 # Epilogues take turns, so that each meets each format and each size of tile without the full product's cost.
 @pytest.mark.parametrize(
     ("format", "rows", "epilogue"),
-    cases(*((format, rows, EPILOGUES[(format + i) % 4]) for format in Format for i, rows in enumerate(ROWS))),
+    cases(*((format, rows, EPILOGUES[(format + i) % 4]) for format in EXACT_FORMATS for i, rows in enumerate(ROWS))),
 )
 def test_rows_at_tile_edges(rig, rng, format, rows, epilogue):
     check(rig, epilogue, normal(rng, rows, 576), [random_weights(format, 208, 576)])
 
 
-@pytest.mark.parametrize(("format", "rows"), cases(*zip(itertools.cycle(Format), [1, 4, 8, 17, 64, 65, 130, 400, 700])))
+@pytest.mark.parametrize(
+    ("format", "rows"), cases(*zip(itertools.cycle(EXACT_FORMATS), [1, 4, 8, 17, 64, 65, 130, 400, 700]))
+)
 def test_setting_the_residual_ignores_what_it_held(rig, rng, format, rows):
     check(rig, "set-residual", normal(rng, rows, 1040), [random_weights(format, 208, 1040)])
 
 
-@pytest.mark.parametrize(("format", "epilogue", "rows"), cases(*itertools.product(Format, EPILOGUES, [6, 270])))
+@pytest.mark.parametrize(("format", "epilogue", "rows"), cases(*itertools.product(EXACT_FORMATS, EPILOGUES, [6, 270])))
 def test_activation_outliers(rig, rng, format, epilogue, rows):
     x = normal(rng, rows, 256)
     x[::2, 7], x[::3, 200] = 1e5, -1e5
     check(rig, epilogue, x, [random_weights(format, 144, 256)], normed=False)
 
 
-@pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+@pytest.mark.parametrize("format", EXACT_FORMATS, ids=lambda format: format.name)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "rows", "epilogue"),
     [
@@ -147,9 +150,12 @@ def test_every_code_and_scale_multiplies_exactly(rig, format, rows):
     check_epilogue(rig, "fp32", x, [weights.pack(rig)], x.astype(np.float64) @ weights.values.T, 0, normed=False)
 
 
-@pytest.mark.parametrize(("format", "rows"), cases(*itertools.product(Format, [2, 8, 17, MOST_DECODE_ROWS])))
+@pytest.mark.parametrize(("format", "rows"), cases(*itertools.product(EXACT_FORMATS, [2, 8, 17, MOST_DECODE_ROWS])))
 def test_a_row_ignores_the_other_rows(rig, rng, format, rows):
-    matrix = random_weights(format, 208, 2064).pack(rig)
+    check_row_among_nans(rig, rng, random_weights(format, 208, 2064).pack(rig), rows)
+
+
+def check_row_among_nans(rig, rng, matrix, rows):
     x, alone = normal(rng, rows, 2064), poison((rows, 2064), BF16)
     alone[rows // 2] = x[rows // 2]
     pairs = [(rig.input(values), rig.output((rows, 208), np.float32)) for values in (x, alone)]
@@ -157,6 +163,81 @@ def test_a_row_ignores_the_other_rows(rig, rng, format, rows):
         among_numbers, among_nans = (out.download()[rows // 2] for _, out in pairs)
         assert np.isfinite(among_numbers).all()
         assert_same_bits("the row among NaNs", among_nans, among_numbers)
+
+
+# In each format: every size of tile, epilogue and group, with and without zeros. Most widths end in a short group.
+@pytest.mark.parametrize(
+    ("name", "rows", "inputs", "epilogue"),
+    [
+        ("FP8_GROUPS", 1, 4304, "swiglu"),
+        ("FP8_GROUPS", 9, 80, "residual"),
+        ("FP8_GROUPS", 33, 576, "bf16"),
+        ("FP8_GROUPS", 64, 1040, "fp32"),
+        ("FP8_GROUPS", 390, 576, "set-residual"),
+        ("INT4-128z", 1, 576, "fp32"),
+        ("INT4-32", 3, 16, "set-residual"),
+        ("INT4-32z", 9, 4304, "swiglu"),
+        ("INT4-64", 33, 80, "residual"),
+        ("INT4-128", 64, 576, "bf16"),
+        ("INT4-64z", 390, 1040, "fp32"),
+        ("INT5-64", 1, 1040, "bf16"),
+        ("INT5-128z", 9, 576, "fp32"),
+        ("INT5-32", 33, 4304, "swiglu"),
+        ("INT5-64z", 64, 80, "residual"),
+        ("INT5-32z", 390, 592, "bf16"),
+        ("INT6-32z", 1, 80, "residual"),
+        ("INT6-64", 9, 1040, "bf16"),
+        ("INT6-128z", 33, 576, "fp32"),
+        ("INT6-32", 64, 4304, "swiglu"),
+        ("INT6-128", 390, 80, "residual"),
+        ("INT8-32", 1, 4304, "residual"),
+        ("INT8-64z", 9, 592, "fp32"),
+        ("INT8-128", 33, 1040, "residual"),
+        ("INT8-32z", 64, 80, "bf16"),
+        ("INT8-128z", 390, 576, "swiglu"),
+    ],
+)
+def test_formats_in_groups(rig, rng, name, rows, inputs, epilogue):
+    check(rig, epilogue, normal(rng, rows, inputs), [random_grouped(name, 208, inputs).on(rig.device)])
+
+
+@pytest.mark.parametrize(("name", "rows"), [("FP8_GROUPS", 17), ("INT4-32z", 2), ("INT5-64", 64), ("INT8-128z", 8)])
+def test_a_long_inner_dimension_wraps_the_ring_of_stages(rig, rng, name, rows):
+    """On 7 processors a block has 58 steps, for a ring of at most 16."""
+    check(rig, "fp32", normal(rng, rows, 17424), [random_grouped(name, 264, 17424).on(rig.device)])
+
+
+@pytest.mark.parametrize(
+    ("names", "rows", "epilogue"),
+    [
+        ("INT4-64 INT5-64 INT8-32 BF16", 1, "bf16"),
+        ("INT4-128z INT4-32 FP8_GROUPS NVFP4", 20, "fp32"),
+        ("FP8 INT6-64z FP8_GROUPS INT8-128z", 64, "bf16"),
+        ("INT4-32z BF16 INT5-128 FP8_GROUPS", 390, "fp32"),
+    ],
+)
+def test_joined_matrices_differ_in_groups_and_zeros(rig, rng, names, rows, epilogue):
+    def part(name, size):
+        if name in ("BF16", "FP8", "NVFP4"):
+            return random_weights(Format[name], size, 1104)
+        return random_grouped(name, size, 1104).on(rig.device)
+
+    check(rig, epilogue, normal(rng, rows, 1104), list(map(part, names.split(), (131, 256, 6, 77))))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"), [("FP8_GROUPS", 64), ("INT4-32z", 4), ("INT6-64z", 64), ("INT8-32", 64), ("INT8-64z", 512)]
+)
+def test_every_code_multiplies_under_awkward_scales_and_zeros(rig, name, rows):
+    weights = every_grouped_code(name).on(rig.device)
+    columns = np.arange(rows) * 5 % 256
+    one, other = (choice.T[columns] for choice in weights.choices)
+    x = np.eye(256, dtype=BF16)[columns]
+    check_epilogue(rig, "fp32", x, [weights.pack(rig)], (one + other) / 2, abs(one - other) / 2, normed=False)
+
+
+def test_a_row_ignores_the_other_rows_under_a_short_group(rig, rng):
+    check_row_among_nans(rig, rng, random_grouped("INT4-128z", 208, 2064).pack(rig), 17)
 
 
 @pytest.mark.parametrize("rows", [1, 24, 400])
@@ -191,15 +272,21 @@ def test_each_matmul_of_a_chain_sees_the_last_ones_result(rig, rng, rows):
         (Format.FP8, 5120, 6144, "residual", 390),
         (Format.NVFP4, 5120, 25600, "set-residual", 8),
         (Format.BF16, 14336, 5120, "bf16", 4),
+        ("INT4-128z", 34816, 5120, "swiglu", 4),
+        ("INT5-64", 5120, 17408, "residual", 32),
+        ("INT6-64", 248320, 5120, "fp32", 1),
+        ("INT8-32", 16480, 5120, "bf16", 390),
+        ("FP8_GROUPS", 5120, 17408, "residual", 64),
     ),
 )
 def test_shapes_of_the_27b(rig, rng, format, outputs, inputs, epilogue, rows):
     if not rig.device.is_gpu:
         pytest.skip("the CPU's tiles do not depend on the shape")
     # The matrix repeats a slab, which keeps the reference cheap. A prime height shares no period with any tile.
-    weights = random_weights(format, 251, inputs)
-    matrix = empty_matrix(rig, format, outputs, inputs)
+    exact = format in EXACT_FORMATS
+    weights = random_weights(format, 251, inputs) if exact else random_grouped(format, 251, inputs).on(rig.device)
     whole, rest = weights.slab(rig), weights[: outputs % 251].slab(rig)
+    matrix = empty_matrix(rig, whole.encoding, outputs, inputs)
 
     def fill(program):
         for first in range(0, outputs, 251):

@@ -6,24 +6,15 @@ import pytest
 from ninfer.backend import ops
 from ninfer.backend.operands import Format
 
-from .compare import FP32_ROUNDING, assert_within, poison
-from .layout import Layout
-from .reference import assert_normed_follows, norm_weight
-from .weights import empty_matrix, every_code, random_weights
+from .compare import FP32_ROUNDING, assert_within
+from .weights import EXACT_FORMATS, embedded, empty_matrix, every_code, random_weights
 
-formats = pytest.mark.parametrize("format", Format, ids=lambda format: format.name)
+formats = pytest.mark.parametrize("format", EXACT_FORMATS, ids=lambda format: format.name)
 
 
 def check_rows(rig, matrix, tokens, expected, rounding=FP32_ROUNDING, padding=0):
-    layout = Layout([(0, len(tokens))], padding=padding)
-    batch = rig.batch(layout, tokens=np.pad(tokens, (0, padding)))
-    residual = rig.residual(poison((layout.row_count, matrix.inputs), np.float32))
-    weight = norm_weight(np.random.default_rng(1), matrix.inputs)
-    next_norm = rig.input(weight)
-    for _ in rig.runs(lambda program: ops.embed(program, batch, matrix, residual, next_norm)):
-        used = residual[: len(tokens)]
-        assert_within("embedding [row, column]", used.values.download(), expected, rounding * abs(expected))
-        assert_normed_follows(used, weight)
+    for actual in embedded(rig, matrix, tokens, padding):
+        assert_within("embedding [row, column]", actual, expected, rounding * abs(expected))
 
 
 @pytest.mark.parametrize("format", [Format.FP8, Format.NVFP4], ids=lambda format: format.name)
@@ -66,6 +57,13 @@ def test_interleaving_alternates_runs_of_eight_rows(rig, format):
     rig.program(record).run()
     expected = np.stack([half.values.reshape(11, 8, 80) for half in (gate, up)], axis=1).reshape(176, 80)
     check_rows(rig, matrix, np.arange(176), expected, 2 * FP32_ROUNDING)
+
+
+def test_a_table_may_be_in_mapped_memory(rig):
+    weights = random_weights(Format.BF16, 300, 576)
+    matrix = empty_matrix(rig, Format.BF16, *weights.shape, mapped=True)
+    rig.program(lambda program: ops.pack(program, weights.slab(rig), matrix)).run()
+    check_rows(rig, matrix, np.arange(300), weights.values, 2 * FP32_ROUNDING)
 
 
 @pytest.mark.large

@@ -10,8 +10,11 @@ from ninfer.backend import ops
 from ninfer.backend.memory import Arena
 from ninfer.backend.operands import Encoding, Format, Matrix, Slab
 
-from .reference import normal
+from .compare import poison
+from .layout import Layout
+from .reference import assert_normed_follows, norm_weight, normal
 
+EXACT_FORMATS = [Format.BF16, Format.FP8, Format.NVFP4]  # whose codes no kernel rounds; grouped.py has the others
 E4M3 = ml_dtypes.float8_e4m3fn
 E2M1 = ml_dtypes.float4_e2m1fn
 E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float64)
@@ -57,9 +60,22 @@ class Weights:
         return matrix
 
 
-def empty_matrix(rig, format, outputs, inputs):
-    size = Matrix.reserve(Arena(rig.device), format, outputs, inputs).data.nbytes
-    return Matrix(rig.allocate((size,), np.uint8), Encoding.of(format), outputs, inputs)
+def empty_matrix(rig, kind, outputs, inputs, *, mapped=False):
+    size = Matrix.reserve(Arena(rig.device), kind, outputs, inputs).data.nbytes
+    return Matrix(rig.allocate((size,), np.uint8, mapped=mapped), Encoding.of(kind), outputs, inputs)
+
+
+def embedded(rig, matrix, tokens, padding=0):
+    """Yields the tokens' rows as the embedding reads them, after each run."""
+    layout = Layout([(0, len(tokens))], padding=padding)
+    batch = rig.batch(layout, tokens=np.pad(tokens, (0, padding)))
+    residual = rig.residual(poison((layout.row_count, matrix.inputs), np.float32))
+    weight = norm_weight(np.random.default_rng(1), matrix.inputs)
+    next_norm = rig.input(weight)
+    for _ in rig.runs(lambda program: ops.embed(program, batch, matrix, residual, next_norm)):
+        used = residual[: len(tokens)]
+        yield used.values.download()
+        assert_normed_follows(used, weight)
 
 
 @functools.lru_cache(maxsize=32)
