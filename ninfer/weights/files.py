@@ -15,7 +15,7 @@ from ..errors import ModelError
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
-_DTYPES: dict[str, Any] = {
+DTYPES: dict[str, Any] = {
     "BOOL": np.bool_,
     **{f"U{bits}": f"u{bits // 8}" for bits in (8, 16, 32, 64)},
     **{f"I{bits}": f"i{bits // 8}" for bits in (8, 16, 32, 64)},
@@ -90,9 +90,9 @@ def _map_file(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def _view(data: NDArray[np.uint8], name: str, entry: dict[str, Any]) -> NDArray[Any]:
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in DTYPES:
         raise ModelError(f"the tensor {name} has the unsupported type {entry['dtype']}")
-    dtype, shape, (begin, end) = np.dtype(_DTYPES[entry["dtype"]]), entry["shape"], entry["data_offsets"]
+    dtype, shape, (begin, end) = np.dtype(DTYPES[entry["dtype"]]), entry["shape"], entry["data_offsets"]
     if min(begin, *shape, 0) < 0 or end - begin != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the offsets of {name} do not match its shape")
     return np.ndarray(shape, dtype, data, begin)
