@@ -7,7 +7,8 @@ from typing import Any
 import tokenizers
 
 from ..errors import ModelError
-from ..weights.files import read_json
+from ..weights.files import parse_json
+from ..weights.resources import Resources, open_resources
 from . import stand_in
 from .tokenizer import Tokenizer
 
@@ -20,43 +21,59 @@ class TextFiles:
     generation: dict[str, Any]  # generation_config.json
 
 
-def read_text_files(folder: Path | None) -> TextFiles:
-    """A model without a folder gets the stand-ins."""
-    if folder is None:
+def read_text_files(model: Path | None) -> TextFiles:
+    """`model` is a folder or an artifact. A model without files gets the stand-ins."""
+    if model is None:
         return TextFiles(Tokenizer(stand_in.build_tokenizer()), stand_in.TEMPLATE, stand_in.SPECIAL_TOKENS, {})
-    settings = _optional_json(folder / "tokenizer_config.json")
+    resources = open_resources(model)
+    settings = _optional_json(resources, "tokenizer_config.json")
     return TextFiles(
-        _tokenizer(folder / "tokenizer.json"),
-        _template(folder / "chat_template.jinja", settings),
+        _tokenizer(resources),
+        _template(resources, settings),
         _special_tokens(settings),
-        _optional_json(folder / "generation_config.json"),
+        _optional_json(resources, "generation_config.json"),
     )
 
 
 def read_text(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return _decoded(path.read_bytes(), str(path))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _decoded(content: bytes, place: str) -> str:
+    """Without a byte-order mark, and with plain line ends."""
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
-        raise ModelError(f"{path} is not UTF-8 text") from None
+        raise ModelError(f"{place} is not UTF-8 text") from None
 
 
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+def _optional_text(resources: Resources, name: str) -> str | None:
+    content = resources.read(name)
+    return None if content is None else _decoded(content, resources.place_of(name))
 
 
-def _tokenizer(path: Path) -> Tokenizer:
-    text = read_text(path)
+def _optional_json(resources: Resources, name: str) -> dict[str, Any]:
+    content = resources.read(name)
+    return {} if content is None else parse_json(content, resources.place_of(name))
+
+
+def _tokenizer(resources: Resources) -> Tokenizer:
+    text, place = _optional_text(resources, "tokenizer.json"), resources.place_of("tokenizer.json")
+    if text is None:
+        raise ModelError(f"cannot read {place}: No such file")
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
-        raise ModelError(f"{path} is not a valid tokenizer: {error}") from None
+        raise ModelError(f"{place} is not a valid tokenizer: {error}") from None
     return Tokenizer(backend)
 
 
-def _template(path: Path, settings: dict[str, Any]) -> str | None:
-    template = read_text(path) if path.exists() else settings.get("chat_template")
+def _template(resources: Resources, settings: dict[str, Any]) -> str | None:
+    own = _optional_text(resources, "chat_template.jinja")
+    template = settings.get("chat_template") if own is None else own
     if isinstance(template, list):
         defaults = (entry for entry in template if isinstance(entry, dict) and entry.get("name") == "default")
         template = next(defaults, {}).get("template")

@@ -42,16 +42,24 @@ NO_DRAFTS = Strategy(NO_SPECULATION, (PLAIN,))
 def open_drafter(target: Source, options: EngineOptions) -> Source | None:
     """The DFlash or DFlash2 drafter that the options ask for, if any."""
     if options.draft_model is None:
-        if options.spec not in ("dflash", "dflash2"):
-            return None
-        if target.path is None:
-            return random_drafter(target, options.spec)
-        raise RequestError(f"--spec {options.spec} needs a drafter: give it with --draft-model", "draft_model")
+        return _own_drafter(target, options.spec) if options.spec in ("dflash", "dflash2") else None
     source = open_source(os.fspath(options.draft_model))
+    if embedded := source.drafters():
+        source = embedded.get(options.spec) or next(iter(embedded.values()))
     kind = dflash.kind_of(source)
     if options.spec not in ("auto", kind):
         raise ModelError(f"{source.name} is a {kind} drafter, not {options.spec}; use --spec {kind}")
     return source
+
+
+def _own_drafter(target: Source, kind: str) -> Source:
+    if target.path is None:
+        return random_drafter(target, kind)
+    embedded = target.drafters()
+    if kind not in embedded:
+        other = "".join(f", or use the artifact's own with --spec {own}" for own in embedded)
+        raise RequestError(f"--spec {kind} needs a drafter: give it with --draft-model{other}", "draft_model")
+    return embedded[kind]
 
 
 def with_drafter(
@@ -79,10 +87,12 @@ def with_drafter(
         kinds += _copy_kinds(_MOST_COPIES) if options.copies else []
 
     # A block drafter reads the head once a round, and loses the rest of its block with each token that a list lacks.
+    head: ProposalHead | None
     if options.proposal_head == "full" or (options.proposal_head == "auto" and source):
         head = ProposalHead.full(target)
     else:
-        head = ProposalHead.shortlist(target, loader, token_count, quantize)
+        head = ProposalHead.embedded(target, loader, token_count)
+        head = head or ProposalHead.shortlist(target, loader, token_count, quantize)
     return Strategy(Speculation(drafter, head, max(kinds).width, options.copies), tuple(sorted(kinds)))
 
 

@@ -48,7 +48,7 @@ class Additions:
         project = loader.table("candidate_selector.hidden_projection", rank, hidden)
         predecessors = loader.table("candidate_selector.predecessor_codebook", tokens, rank)
         successors = loader.table("candidate_selector.successor_codebook", tokens, rank)
-        if predecessors.format is not successors.format:
+        if predecessors.encoding != successors.encoding:
             raise ModelError("the selector's two codebooks must have the same format")
         return cls(convolutions, project, predecessors, successors)
 

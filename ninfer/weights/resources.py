@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..errors import ModelError
+from .artifact.container import Artifact
 
 
 class Resources(Protocol):
@@ -33,4 +34,4 @@ class _InFolder:
 
 def open_resources(model: Path) -> Resources:
     """`model` is the `path` of a Source."""
-    return _InFolder(model)
+    return Artifact.open(model) if model.is_file() else _InFolder(model)

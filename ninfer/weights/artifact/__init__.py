@@ -1,0 +1,1 @@
+"""Reads .ninfer artifacts as they are: docs/artifacts.md describes them."""
