@@ -1,5 +1,6 @@
 """Reads what a checkpoint says about text: its tokenizer, its template and its generation settings."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 import tokenizers
 
 from ..errors import ModelError
-from ..weights.files import parse_json
 from ..weights.resources import Resources, open_resources
 from . import stand_in
 from .tokenizer import Tokenizer
@@ -56,8 +56,14 @@ def _optional_text(resources: Resources, name: str) -> str | None:
 
 
 def _optional_json(resources: Resources, name: str) -> dict[str, Any]:
-    content = resources.read(name)
-    return {} if content is None else parse_json(content, resources.place_of(name))
+    text = _optional_text(resources, name)
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{resources.place_of(name)} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ModelError(f"{resources.place_of(name)} does not hold a JSON object")
+    return value
 
 
 def _tokenizer(resources: Resources) -> Tokenizer:
