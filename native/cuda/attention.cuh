@@ -50,6 +50,8 @@ struct KeyRange {
   __device__ int end_page() const { return last / NINFER_PAGE_TOKENS + 1; }
   __device__ KeyRange from(int origin) const { return {first - origin, last - origin}; }
   __device__ bool has(int key) const { return key >= first && key <= last; }
+  // All ones if it has the key, or else 0.
+  __device__ uint32_t mask(int key) const { return ~(((key - first) | (last - key)) >> 31); }
 };
 
 // The keys that some token of a sequence from first_token to last_token sees. With the two swapped, those that all do.

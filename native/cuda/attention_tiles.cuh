@@ -69,7 +69,7 @@ class QuantizedShare {
 #pragma unroll
       for (int i = 0; i < kRows; i++) {
         const typename Format::Scale scale = scales_[i * kScaleBits / 32] >> i * kScaleBits % 32;
-        const uint32_t factor = present.has(first_row() + i) ? Format::factor(scale) : 0;
+        const uint32_t factor = Format::factor(scale) & present.mask(first_row() + i);
         const uint4& codes = codes_[i];
 #pragma unroll
         for (int turn = 0; turn < 2; turn++) {
