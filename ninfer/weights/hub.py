@@ -19,6 +19,10 @@ _DESCRIPTIONS = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "LICENSE",  # which a converted copy must carry
     INDEX,
 ]
 
