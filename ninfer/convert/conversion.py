@@ -25,7 +25,7 @@ from ..weights.source import Source
 from .companions import companions
 from .destination import new_folder
 from .items import Copied, Encoded, Weights
-from .listing import ACTIVATION_SCALES, modules_of
+from .listing import modules_of
 from .rounding import Rounder
 from .schemes import pattern_of, quantization_config
 from .shards import Item, Outline, Shards
@@ -38,6 +38,7 @@ USUAL_GROUPS = {Format.INT4: 64, Format.INT8: 128}
 _HEAD = "lm_head"
 _LEFT_ALONE = ("re:^mtp.*", r"re:.*visual\..*")
 _FUSED = re.compile(r"\.(?:([qkv]_proj)|(gate_proj|up_proj)|(in_proj_qkv|in_proj_z))$")
+_CALIBRATION = re.compile(r"\.(input|output|activation|[qkv])_(global_)?(scale|zero_point)\w*$")  # of activations
 _WRITTEN_AS = {Format.FP8_GROUPS: Format.FP8, Format.INT5: Format.INT8, Format.INT6: Format.INT8}
 
 
@@ -74,15 +75,14 @@ def convert(source: Source, recipe: Recipe, folder: Path, device: Device) -> int
 def _matrices(found: Survey, recipe: Recipe, rounder: Rounder) -> list[Encoded]:
     matrices = dict(found.matrices)
     embedding = next(module for module in matrices if module.endswith("embed_tokens"))
-    tables = {
-        embedding: recipe.embedding or _nearest(matrices[embedding][0]),
-        _HEAD: recipe.head or _nearest(matrices.get(_HEAD, matrices[embedding])[0]),
-    }
-    if _HEAD not in matrices and not (recipe.head or recipe.embedding):
-        tables[embedding] = Format.BF16
-    elif _HEAD not in matrices:
+    tables = {embedding: recipe.embedding or _nearest(matrices[embedding][0])}
+    if _HEAD in matrices:
+        tables[_HEAD] = recipe.head or _nearest(matrices[_HEAD][0])
+    elif untied := recipe.head or recipe.embedding:
         log.info("The head is no longer tied to the embedding, since other engines cannot tie quantized ones")
-        matrices[_HEAD] = matrices[embedding]
+        matrices[_HEAD], tables[_HEAD] = matrices[embedding], untied
+    else:
+        tables[embedding] = Format.BF16
 
     fused: defaultdict[object, list[Weights]] = defaultdict(list)
     items = []
@@ -129,7 +129,7 @@ def _other_tensors(source: Source, found: Survey) -> Iterator[Item]:
         if module in found.matrices or module == _HEAD:  # a tied head may be stored all the same
             continue
         for name in names:
-            if name in found.arrays or name.rpartition(".")[2] in ACTIVATION_SCALES:
+            if name in found.arrays or _CALIBRATION.search(name):
                 continue
             if source.folder is None:
                 yield Copied(name, Outline(BF16, shapes[name]), partial(found.checkpoint.array, name, shapes[name]))

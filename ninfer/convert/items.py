@@ -12,7 +12,7 @@ from ..backend.memory import BF16
 from ..backend.operands import Encoding, Format
 from ..errors import ModelError
 from ..weights.matrices import Quantized, Run, Stacked
-from ..weights.stored import E4M3, Stored
+from ..weights.stored import Stored
 from . import schemes
 from .rounding import SLAB_WEIGHTS, Rounder, Tensors, global_divisor, row_peaks
 from .shards import Outline, Piece
@@ -117,15 +117,13 @@ class Encoded:
         weights, scale = self.weights, self.weights.nvfp4_scale
         if scale and all(other.nvfp4_scale == scale for other in self.fused):
             divisor = 1 / scale  # a second rounding could only lose
-            yield from map(_nvfp4_as_stored, weights.runs())
+            yield from map(self._nvfp4_as_stored, weights.runs())
         else:
             divisor = global_divisor(max(other.peak for other in self.fused))
             yield from (weights.rounder.nvfp4(rows, divisor) for rows in weights.slabs())
         yield {"weight_global_scale": np.array([divisor], np.float32)}
 
-
-def _nvfp4_as_stored(run: Run) -> Tensors:
-    source, first, last = run
-    assert isinstance(source, Stored) and source.group_scales is not None
-    scales = source.group_scales[first:last].view(E4M3)
-    return {"weight_packed": source.codes[first:last].view(np.uint8), "weight_scale": scales}
+    def _nvfp4_as_stored(self, run: Run) -> Tensors:
+        slab = run.source.stage(self.weights.rounder.staging(), run.first, run.last)  # which checks the scales
+        assert slab.group_scales
+        return {"weight_packed": slab.codes.download().view(np.uint8), "weight_scale": slab.group_scales.download()}

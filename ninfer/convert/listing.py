@@ -17,7 +17,6 @@ from ..weights.stored import E4M3
 from .schemes import outlines
 from .survey import Survey
 
-ACTIVATION_SCALES = ("input_scale", "input_global_scale", "output_scale", "k_scale", "v_scale")
 # The first match counts. Each covers the names of both Hugging Face checkpoints and artifacts.
 _PARTS = {
     "vision": r"(^|\.)visual\.|^vision",
