@@ -7,7 +7,8 @@
 
 namespace ninfer::cuda {
 
-// Reads the packed weights once for every 64 rows.
+// Reads the packed weights once for every streamed_rows(), which are 64 or 32.
+int streamed_rows(const Gpu& gpu, const NinferMatmul& op);
 Task plan_streaming_matmul(Gpu& gpu, const NinferMatmul& op);
 // The size of Gpu::matmul_exchange, which must start out with every bit set.
 int64_t matmul_exchange_bytes(const Gpu& gpu);

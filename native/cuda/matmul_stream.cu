@@ -124,12 +124,19 @@ int64_t matmul_exchange_bytes(const Gpu& gpu) {
   return int64_t(gpu.multiprocessors + NINFER_MAX_JOINED) * kMostRows * kPanelRows * sizeof(float);
 }
 
+int streamed_rows(const Gpu& gpu, const NinferMatmul& op) {
+  int rows = kMostRows;
+  for (const NinferMatrix& matrix : std::span(op.weights, op.weight_count)) {
+    if (matrix.group) rows = std::min(rows, kMostScaledRows);
+    // In 99 KB, 64 rows and a BF16 matrix leave no stage for each team.
+    if (!stages_that_fit(gpu, {.layout = MatrixLayout(matrix)}, rows / 8)) rows /= 2;
+  }
+  return rows;
+}
+
 Task plan_streaming_matmul(Gpu& gpu, const NinferMatmul& op) {
   std::vector<Part> parts = divide(op, gpu.multiprocessors);
-  // In 99 KB, 64 rows and a BF16 matrix leave no stage for each team.
-  const bool fits =
-      std::ranges::all_of(parts, [&](const Part& part) { return stages_that_fit(gpu, part, kMostRows / 8); });
-  const int pass_rows = fits ? kMostRows : kMostRows / 2;
+  const int pass_rows = streamed_rows(gpu, op);
   std::vector<std::function<void(const FirstReads&)>> passes;
   for (int first = 0; first < op.rows; first += pass_rows)
     passes.push_back(plan_pass(gpu, some_rows(op, first, pass_rows), parts));

@@ -17,6 +17,7 @@
 namespace ninfer::cuda::streaming {
 
 constexpr int kXRowBytes = kTileColumns * sizeof(NinferBf16);
+constexpr int kMostScaledRows = 32;  // in a pass over a matrix whose group scales go on the sums
 constexpr int kMostStages = 16;
 constexpr int kPrefetchBytes = 56 << 10;  // a block's share of what the bus delivers between two kernels
 constexpr int kThreads = kTeams * kTeamThreads + 4 * kWarp;  // whole warpgroups, so that they can trade registers
@@ -234,15 +235,11 @@ class Slice {
     wait_for_copies<0>();
   }
 
-  // Warpgroup MMAs leave too few registers for 64 rows of sums beside those that await a scale.
-  template <class Format>
-  static constexpr bool kByWarpgroup = kWarpgroups && !(kHasGroupScales<Format> && kGroups == 8);
-
   template <class Format>
   __device__ __forceinline__ void multiply_step(float (&sums)[kGroups][4], int warp) const {
     ring_.wait_until_filled();
     if constexpr (kHasGroupScales<Format>) {
-      multiply_and_scale<Format>(sums, warp);
+      if constexpr (8 * kGroups <= kMostScaledRows) multiply_and_scale<Format>(sums, warp);
     } else {
       TileShare<Format> packed[kStepTiles];
 #pragma unroll
@@ -251,61 +248,59 @@ class Slice {
       for (int tile = 0; tile < kStepTiles; tile++) {
         uint32_t weights[4][4];
         packed[tile].decode_unscaled(weights);
-        if constexpr (kByWarpgroup<Format>) warpgroup::begin_batch();
-        multiply_half<Format>(sums, weights, 2 * tile, 0);
-        multiply_half<Format>(sums, weights, 2 * tile + 1, 0);
+        if constexpr (kWarpgroups) warpgroup::begin_batch();
+        multiply_half<Format>(sums, weights, 2 * tile);
+        multiply_half<Format>(sums, weights, 2 * tile + 1);
       }
-      if constexpr (kByWarpgroup<Format>) warpgroup::finish_batch(sums);
+      if constexpr (kWarpgroups) warpgroup::finish_batch(sums);
     }
     // An arrival can overtake loads that nothing has waited for yet, and so can the bulk copy that it allows.
-    if (!kByWarpgroup<Format> && bulk_copies()) fence_async_proxy();
+    if (!kWarpgroups && bulk_copies()) fence_async_proxy();
     ring_.mark_emptied(bulk_copies());
   }
 
   // Group scales go on the sums of each 32 columns, which is exact, and for a few rows cheaper than on the weights.
-  // There are registers for four groups of such sums: all of a step's for 8 rows, and one part's for 32.
+  // There are registers for four groups of such sums: all of a step's for 8 rows, and one half of a tile's for 32.
   template <class Format>
   __device__ __forceinline__ void multiply_and_scale(float (&sums)[kGroups][4], int warp) const {
-    constexpr int kPartGroups = kGroups < 4 ? kGroups : 4, kPartsAtOnce = 4 / kPartGroups;
-    constexpr int kHalfParts = kGroups / kPartGroups, kTileParts = 2 * kHalfParts;
+    constexpr int kAtOnce = kMostScaledRows / 8 / kGroups;
     TileShare<Format> packed[kStepTiles];
-    uint32_t weights[4][4];
 #pragma unroll
-    for (int first = 0; first < kStepTiles * kTileParts; first += kPartsAtOnce) {
+    for (int first = 0; first < 2 * kStepTiles; first += kAtOnce) {
       // This wait is long over. It keeps the compiler from putting off the scaling until every part is in registers.
-      if (kByWarpgroup<Format> && first) ring_.wait_until_filled();
-      float parts[kPartsAtOnce][kPartGroups][4];
+      if (kWarpgroups && first) ring_.wait_until_filled();
+      float parts[kAtOnce][kGroups][4];
 #pragma unroll
-      for (int part = first; part < first + kPartsAtOnce; part++) {
-        if (part % kTileParts == 0)
-          packed[part / kTileParts].load(part_.layout, ring_.weights(), part / kTileParts, warp);
+      for (int half = first; half < first + kAtOnce; half++) {
+        if (half % 2 == 0) packed[half / 2].load(part_.layout, ring_.weights(), half / 2, warp);
       }
 #pragma unroll
-      for (int part = first; part < first + kPartsAtOnce; part++) {
-        if (part % kHalfParts == 0) packed[part / kTileParts].decode_unscaled(weights);
-        if constexpr (kByWarpgroup<Format>) warpgroup::begin_batch();
-        multiply_half<Format>(parts[part - first], weights, part / kHalfParts, part % kHalfParts * kPartGroups);
+      for (int half = first; half < first + kAtOnce; half++) {
+        uint32_t weights[4][4];
+        packed[half / 2].decode_unscaled(weights);
+        if constexpr (kWarpgroups) warpgroup::begin_batch();
+        multiply_half<Format>(parts[half - first], weights, half);
       }
-      if constexpr (kByWarpgroup<Format>) warpgroup::commit_batch(), warpgroup::wait_for_batches();
+      if constexpr (kWarpgroups) warpgroup::commit_batch(), warpgroup::wait_for_batches();
 #pragma unroll
-      for (int part = first; part < first + kPartsAtOnce; part++) {
-        if constexpr (kByWarpgroup<Format>) warpgroup::pin(parts[part - first]);
-        const float2 scales = packed[part / kTileParts].group_scales(part / kHalfParts % 2);
+      for (int half = first; half < first + kAtOnce; half++) {
+        if constexpr (kWarpgroups) warpgroup::pin(parts[half - first]);
+        const float2 scales = packed[half / 2].group_scales(half % 2);
 #pragma unroll
-        for (int i = 0; i < 4 * kPartGroups; i++) {
-          float& sum = sums[part % kHalfParts * kPartGroups + i / 4][i % 4];
-          sum = fmaf(parts[part - first][i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sum);
+        for (int i = 0; i < 4 * kGroups; i++) {
+          float& sum = sums[i / 4][i % 4];
+          sum = fmaf(parts[half - first][i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sum);
         }
       }
     }
   }
 
-  // One of a step's four halves of a tile, for some groups of rows. Sums that await a scale start from 0.
-  template <class Format, int kCount>
-  __device__ __forceinline__ void multiply_half(float (&sums)[kCount][4], const uint32_t (&weights)[4][4], int half,
-                                                int first_group) const {
-    const int k = half % 2 * 2, offset = half / 2 * x_tile_bytes(kGroups) + x_tile_bytes(first_group);
-    if constexpr (kByWarpgroup<Format>) {
+  // One of a step's four halves of a tile. Sums that await a scale start from 0.
+  template <class Format>
+  __device__ __forceinline__ void multiply_half(float (&sums)[kGroups][4], const uint32_t (&weights)[4][4],
+                                                int half) const {
+    const int k = half % 2 * 2, offset = half / 2 * x_tile_bytes(kGroups);
+    if constexpr (kWarpgroups) {
       const auto x = [&](int k) {
         return warpgroup::advanced(warpgroup::describe(ring_.x_tile(0)), offset + k * 16 * sizeof(NinferBf16));
       };
@@ -316,7 +311,7 @@ class Slice {
       const uint8_t* x_row =
           ring_.x_tile(0) + offset + row * kXRowBytes + swizzled_chunk(row, k * 2 + lane_index() / 8) * 16;
 #pragma unroll
-      for (int g = 0; g < kCount; g++) {
+      for (int g = 0; g < kGroups; g++) {
         uint32_t x[4];
         load_matrices(x, x_row + x_tile_bytes(g));
         if (kHasGroupScales<Format>) sums[g][0] = sums[g][1] = sums[g][2] = sums[g][3] = 0;

@@ -30,8 +30,8 @@ enum {
 // A weight is code * row scale, and in some formats also * the scale of its group of columns. An integer code counts
 // from its group's zero, which is 2^(bits - 1) unless the matrix has zeros.
 //
-// From NINFER_FP8_GROUPS on, code * group scale may have more bits than BF16. Kernels may round it to that, to nearest
-// even, by way of FP32.
+// From NINFER_FP8_GROUPS on, code * group scale may have more bits than BF16. A GPU rounds it to that, by way of FP32,
+// when it looks rows up or expands a matrix for cuBLASLt.
 typedef enum {
   NINFER_BF16,        // checkpoint layout: codes [rows, inputs]
   NINFER_FP8,         // E4M3 codes [rows, inputs]

@@ -12,6 +12,7 @@ from ninfer.backend.operands import Encoding, Format, Packing, Slab
 from .weights import E4M3_VALUES, FINITE_E4M3_CODES, empty_matrix
 
 BITS = {Format.FP8_GROUPS: 8, Format.INT4: 4, Format.INT5: 5, Format.INT6: 6, Format.INT8: 8}
+MOST_STREAMED_ROWS = 192  # above which a GPU expands such a matrix to BF16
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the row in each nibble of a word
 
 
@@ -55,7 +56,7 @@ class GroupedWeights:
     row_scales: np.ndarray
     group_scales: np.ndarray
     zeros: np.ndarray | None
-    on_gpu: bool = False
+    rounded: bool = False
 
     @property
     def shape(self):
@@ -64,12 +65,13 @@ class GroupedWeights:
     def __getitem__(self, rows):
         zeros = None if self.zeros is None else self.zeros[rows]
         return GroupedWeights(
-            self.encoding, self.codes[rows], self.row_scales[rows], self.group_scales[rows], zeros, self.on_gpu
+            self.encoding, self.codes[rows], self.row_scales[rows], self.group_scales[rows], zeros, self.rounded
         )
 
-    def on(self, device):
-        """With the values that this device reads."""
-        return replace(self, on_gpu=device.is_gpu)
+    def on(self, device, matmul_rows=None):
+        """With the values that this device reads: in a matmul of so many rows, or else when it looks rows up."""
+        expanded = matmul_rows is None or (device.cublaslt and matmul_rows > MOST_STREAMED_ROWS)
+        return replace(self, rounded=bool(device.is_gpu and expanded))
 
     def _per_column(self, per_group):
         return per_column(per_group, self.encoding.group, self.shape[1])
@@ -85,19 +87,9 @@ class GroupedWeights:
 
     @property
     def values(self):
-        """The GPU rounds code * scale to BF16, and the CPU to FP32, which leaves an integer's as it is."""
-        products = nearest_bf16(self._products) if self.on_gpu else self._products.astype(np.float32)
-        return products * self.row_scales[:, None].astype(np.float64)
-
-    @property
-    def choices(self):
-        """The two values that the device may read for each weight, which are the same unless the GPU has a choice."""
-        if not self.on_gpu:
-            return self.values, self.values
-        fractions, exponents = np.frexp(self._products)
-        settled = self._per_column(self.group_scales.astype(BF16) == self.group_scales.astype(np.float32))
-        neighbours = (np.ldexp(side(fractions * 256), exponents - 8) for side in (np.floor, np.ceil))
-        return tuple(np.where(settled, self.values, each * self.row_scales[:, None]) for each in neighbours)
+        """FP32 leaves an integer's code * scale as it is."""
+        products = self._products.astype(np.float32).astype(np.float64)
+        return (nearest_bf16(products) if self.rounded else products) * self.row_scales[:, None]
 
     def slab(self, rig, packing=Packing.BY_ROWS):
         format = self.encoding.format

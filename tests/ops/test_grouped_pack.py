@@ -13,9 +13,9 @@ from .weights import embedded, empty_matrix
 
 def check_rows(rig, matrix, weights):
     tokens = np.random.default_rng(0).permutation(weights.shape[0])
-    one, other = weights.on(rig.device)[tokens].choices
+    expected = weights.on(rig.device)[tokens].values
     for actual in embedded(rig, matrix, tokens):
-        assert_within("embedding [row, column]", actual, np.where(actual == other, other, one), 0)
+        assert_within("embedding [row, column]", actual, expected, 0)
 
 
 @pytest.mark.parametrize("name", ["FP8_GROUPS", "INT4-128", "INT4-32z", "INT5-64z", "INT6-32z", "INT8-32", "INT8-64z"])

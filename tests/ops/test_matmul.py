@@ -198,13 +198,13 @@ def check_row_among_nans(rig, rng, matrix, rows):
     ],
 )
 def test_formats_in_groups(rig, rng, name, rows, inputs, epilogue):
-    check(rig, epilogue, normal(rng, rows, inputs), [random_grouped(name, 208, inputs).on(rig.device)])
+    check(rig, epilogue, normal(rng, rows, inputs), [random_grouped(name, 208, inputs).on(rig.device, rows)])
 
 
 @pytest.mark.parametrize(("name", "rows"), [("FP8_GROUPS", 17), ("INT4-32z", 2), ("INT5-64", 64), ("INT8-128z", 8)])
 def test_a_long_inner_dimension_wraps_the_ring_of_stages(rig, rng, name, rows):
     """On 7 processors a block has 58 steps, for a ring of at most 16."""
-    check(rig, "fp32", normal(rng, rows, 17424), [random_grouped(name, 264, 17424).on(rig.device)])
+    check(rig, "fp32", normal(rng, rows, 17424), [random_grouped(name, 264, 17424).on(rig.device, rows)])
 
 
 @pytest.mark.parametrize(
@@ -220,7 +220,7 @@ def test_joined_matrices_differ_in_groups_and_zeros(rig, rng, names, rows, epilo
     def part(name, size):
         if name in ("BF16", "FP8", "NVFP4"):
             return random_weights(Format[name], size, 1104)
-        return random_grouped(name, size, 1104).on(rig.device)
+        return random_grouped(name, size, 1104).on(rig.device, rows)
 
     check(rig, epilogue, normal(rng, rows, 1104), list(map(part, names.split(), (131, 256, 6, 77))))
 
@@ -229,11 +229,11 @@ def test_joined_matrices_differ_in_groups_and_zeros(rig, rng, names, rows, epilo
     ("name", "rows"), [("FP8_GROUPS", 64), ("INT4-32z", 4), ("INT6-64z", 64), ("INT8-32", 64), ("INT8-64z", 512)]
 )
 def test_every_code_multiplies_under_awkward_scales_and_zeros(rig, name, rows):
-    weights = every_grouped_code(name).on(rig.device)
+    weights = every_grouped_code(name).on(rig.device, rows)
     columns = np.arange(rows) * 5 % 256
-    one, other = (choice.T[columns] for choice in weights.choices)
+    expected = weights.values.T[columns]
     x = np.eye(256, dtype=BF16)[columns]
-    check_epilogue(rig, "fp32", x, [weights.pack(rig)], (one + other) / 2, abs(one - other) / 2, normed=False)
+    check_epilogue(rig, "fp32", x, [weights.pack(rig)], expected, np.zeros_like(expected), normed=False)
 
 
 def test_a_row_ignores_the_other_rows_under_a_short_group(rig, rng):
@@ -284,7 +284,7 @@ def test_shapes_of_the_27b(rig, rng, format, outputs, inputs, epilogue, rows):
         pytest.skip("the CPU's tiles do not depend on the shape")
     # The matrix repeats a slab, which keeps the reference cheap. A prime height shares no period with any tile.
     exact = format in EXACT_FORMATS
-    weights = random_weights(format, 251, inputs) if exact else random_grouped(format, 251, inputs).on(rig.device)
+    weights = random_weights(format, 251, inputs) if exact else random_grouped(format, 251, inputs).on(rig.device, rows)
     whole, rest = weights.slab(rig), weights[: outputs % 251].slab(rig)
     matrix = empty_matrix(rig, whole.encoding, outputs, inputs)
 
