@@ -1,7 +1,7 @@
 """Checked access to config.json. A setting that would change the maths is either honoured or refused."""
 
 import json
-import math
+import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -57,7 +57,7 @@ class Config:
         value: float = self.get(key, default)
         if value is None:
             raise ModelError(f"config.json has no {key}")
-        if type(value) not in types or not 0 < value < math.inf:
+        if type(value) not in types or not 0 < value <= sys.float_info.max:
             raise ModelError(f"config.json: {key} must be a positive {noun}, not {json.dumps(value)}")
         return value
 
