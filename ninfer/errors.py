@@ -44,3 +44,7 @@ class ContextOverflow(RequestError):
 
 class OverloadedError(NInferError):
     """Every lane and every place in the queue is taken."""
+
+
+class QueueTimeout(OverloadedError):
+    """A request has waited for a lane for as long as it may."""

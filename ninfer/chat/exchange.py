@@ -4,13 +4,14 @@ from dataclasses import replace
 from typing import Literal
 
 from ..engine.request import TokenRequest, Update
+from ..errors import RequestError
 from .defaults import ModelDefaults
 from .grammar import TurnGuide, Wishes
 from .grammar.wishes import CallFormat
 from .parser import ReplyParser
 from .prompt import CLOSE_REASONING, Prompt
 from .reply import ConstraintOutcome, Delta, Progress, Reply
-from .request import ChatRequest, TextRequest
+from .request import ChatRequest, Reading, TextRequest
 from .tokenizer import Tokenizer
 
 
@@ -32,14 +33,19 @@ class Exchange:
         self._room = max_context - len(prompt.ids)
         self._limit = self._room if options.max_tokens is None else options.max_tokens
         self._prompt = prompt
+        self._end_tokens = defaults.stop_tokens
+        reading = request.reading if isinstance(request, ChatRequest) else Reading()
+        if max(reading.stop_tokens, default=0) >= tokenizer.size:
+            raise RequestError(f"a stop token's id must be from 0 to {tokenizer.size - 1}", "stop_token_ids")
+        constrained = request.constraint is not None
         self._parser = ReplyParser(
-            tokenizer, prompt, defaults.stop_tokens, options.stop or (), constrained=request.constraint is not None
+            tokenizer, prompt, defaults.stop_tokens, options.stop or (), constrained=constrained, reading=reading
         )
         self._run = TokenRequest(
             prompt.ids,
             defaults.sampling(options, thinking=prompt.reasoning != "closed" or isinstance(request, TextRequest)),
             options.max_tokens,
-            defaults.stop_tokens,
+            defaults.stop_tokens | reading.stop_tokens,
             top_logprobs=options.top_logprobs,
             priority=options.priority or 0,
             reports_progress=isinstance(request, ChatRequest) and request.reports_progress,
@@ -92,7 +98,7 @@ class Exchange:
     def _outcome(self, reply: Reply) -> ConstraintOutcome | None:
         if not self._guide or not (self.wishes.constraint or self._prompt.tools):
             return None
-        terminated = not self._run.stop_tokens.isdisjoint(reply.output_ids[-1:])
+        terminated = not self._end_tokens.isdisjoint(reply.output_ids[-1:])
         if reply.tool_calls or self._parser.in_call:
             whole = all(call.complete for call in reply.tool_calls) and not self._parser.in_call
             return ConstraintOutcome(branch="tools", complete=whole, terminated=terminated)

@@ -11,6 +11,7 @@ from .calls.forms import CALL, END_CALL
 from .calls.splitter import CallSplitter, Piece
 from .prompt import Prompt
 from .reply import Delta, Logprob, Reply
+from .request import Reading
 from .stops import StopFilter
 from .template import END_THINK, THINK
 from .thoughts import Thoughts
@@ -33,7 +34,9 @@ class ReplyParser:
         stops: Sequence[str] = (),
         *,
         constrained: bool = False,
+        reading: Reading | None = None,
     ) -> None:
+        self._reading = reading = reading or Reading()
         self.output_ids: list[int] = []
         self.cached_tokens = 0
         self.in_call = False  # one that the answer has opened, whether or not its name has come
@@ -46,10 +49,13 @@ class ReplyParser:
         self._stop_tokens = stop_tokens
         self._constrained = constrained
         self._stops = StopFilter(stops)
+        self._reasoning_stops = StopFilter(reading.reasoning_stops)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._thoughts = Thoughts(prompt.tools) if prompt.reasoning == "open" and self._end_think is not None else None
         self._undecided: Thoughts | None = None  # they have ended, but their last calls are real if no answer follows
         self._splitter = CallSplitter(prompt.tools) if prompt.tools else None
+        if reading.raw:
+            self._thoughts = self._splitter = None
         self._transcript = Transcript()
         self._framing = 0  # how many more newlines would count as framing </think>
         self._calling = self._cut = False
@@ -60,6 +66,10 @@ class ReplyParser:
     def unanswered(self) -> bool:
         """The model ended its turn inside the reasoning, and made no call there."""
         return self._thoughts is not None and not self._calling and bool(self._stop_tokens & {*self.output_ids[-1:]})
+
+    @property
+    def _stop_string(self) -> str | None:
+        return self._stops.matched or self._reasoning_stops.matched
 
     def feed(self, update: Update) -> list[Delta]:
         """Feed no more once it has `ended`, except after `close_reasoning`."""
@@ -72,12 +82,12 @@ class ReplyParser:
         for index, token in enumerate(update.tokens):
             self._accepted += index < update.accepted
             self._read(token, update.odds[index] if update.odds else None)
-            if self._stops.matched:
+            if self._stop_string:
                 break
-        if update.finish and not self._stops.matched:
+        if update.finish and not self._stop_string:
             self._cut = update.finish == "length"
             self._finish()
-        self.ended = bool(update.finish or self._stops.matched)
+        self.ended = bool(update.finish or self._stop_string)
         return self._transcript.take()
 
     def close_reasoning(self, tokens: Sequence[int]) -> None:
@@ -102,7 +112,7 @@ class ReplyParser:
             content=self._transcript.content,
             reasoning=self._transcript.reasoning,
             finish_reason="length" if ran_out else "tool_calls" if calls else "stop",
-            stop_string=self._stops.matched,
+            stop_string=self._stop_string,
             prompt_ids=list(self._prompt.ids),
             output_ids=self.output_ids,
             reasoning_tokens=self._reasoning_tokens,
@@ -117,9 +127,11 @@ class ReplyParser:
 
     def _read(self, token: int, odds: Odds | None) -> None:
         self.output_ids.append(token)
-        if token in self._stop_tokens:
+        if token in self._stop_tokens or token in self._reading.stop_tokens:
             return
-        if token == self._think and len(self.output_ids) == 1 and self._prompt.reasoning is None:
+        if self._reading.raw:
+            self._write(self._utf8.decode(self._tokenizer.spelling_of(token)))
+        elif token == self._think and len(self.output_ids) == 1 and self._prompt.reasoning is None:
             self._thoughts = Thoughts(self._prompt.tools)
             self._reasoning_tokens += 1
         elif self._thoughts:
@@ -136,16 +148,24 @@ class ReplyParser:
 
     def _read_reasoning(self, thoughts: Thoughts, token: int) -> None:
         if token == self._end_think:
-            self._transcript.add_reasoning(thoughts.feed(self._flush()))
+            self._end_reasoning(thoughts)
             self._undecided = thoughts
             # A constraint may demand that the answer begin with a newline.
             self._thoughts, self._framing = None, 2 if self._constrained else sys.maxsize
         else:
             text = self._decode(token)
             if token == self._call:
-                self._transcript.add_reasoning(thoughts.feed(text.removesuffix(CALL)))
+                self._add_reasoning(thoughts.feed(text.removesuffix(CALL)))
                 text = CALL
-            self._transcript.add_reasoning(thoughts.feed(text, opens_call=token == self._call))
+            self._add_reasoning(thoughts.feed(text, opens_call=token == self._call))
+
+    def _add_reasoning(self, text: str) -> None:
+        if not self._reasoning_stops.matched:
+            self._transcript.add_reasoning(self._reasoning_stops.feed(text))
+
+    def _end_reasoning(self, thoughts: Thoughts) -> None:
+        self._add_reasoning(thoughts.feed(self._flush()))
+        self._transcript.add_reasoning(self._reasoning_stops.release())
 
     def _write(self, text: str, *, opens_call: bool = False) -> None:
         if opens_call and text != CALL:  # it follows a character that was cut short
@@ -176,7 +196,7 @@ class ReplyParser:
 
     def _finish(self) -> None:
         if self._thoughts:
-            self._transcript.add_reasoning(self._thoughts.feed(self._flush()))
+            self._end_reasoning(self._thoughts)
         self._write(self._flush())
         if thoughts := self._thoughts or self._undecided:
             calls = [] if self._cut else thoughts.final_calls()

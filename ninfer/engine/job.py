@@ -36,6 +36,7 @@ class Job:
     _has_started: bool = False
     _has_finished: bool = False
     _failure: NInferError | None = None  # its guide's
+    _submitted_at: float = field(default_factory=time.perf_counter)
     _admitted_at: float | None = None
     _first_token_at: float | None = None
     _latest_token_at: float = 0.0
@@ -90,6 +91,11 @@ class Job:
     @property
     def has_ended_on_device(self) -> bool:
         return self._has_finished and (len(self.output) == self.max_tokens or self.output[-1] in self.device_stops)
+
+    @property
+    def seconds_queued(self) -> float:
+        """0 once it has been admitted, even if it is paused again."""
+        return 0.0 if self._admitted_at else time.perf_counter() - self._submitted_at
 
     def path_to(self, position: int) -> Path:
         assert self._path is not None, "the job was not prepared for reuse"

@@ -35,6 +35,7 @@ _LEAST = {
     "context_capacity": 1,
     "yarn_factor": 1,
     "max_concurrency": 1,
+    "pending_timeout": 0.001,
     "prefill_chunk": 1,
     "threads": 1,
     "checkpoint_interval": 1,
@@ -61,6 +62,7 @@ class EngineOptions:
     yarn_factor: float | None = None  # as the model's config says
     max_concurrency: int = 1
     max_pending_requests: int | None = None  # no limit
+    pending_timeout: float | None = None  # seconds until admission; no limit
     prefill_chunk: int | None = None
     vram_budget: int | None = None  # all the free memory
     memory_headroom: int = 512 << 20

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from ninfer.errors import ContextOverflow, NInferError, OverloadedError, RequestError
+from ninfer.errors import ContextOverflow, NInferError, OverloadedError, QueueTimeout, RequestError
 
 from ...http.content import json_response
 from ...http.messages import HttpError, Response
@@ -15,6 +15,7 @@ _TYPES = {
     413: "request_too_large",
     500: "api_error",
     503: "api_error",
+    504: "timeout_error",
     529: "overloaded_error",
 }
 
@@ -33,6 +34,8 @@ def describe(error: Exception, request_id: str) -> tuple[int, dict[str, Any]]:
             status = 404 if error.code == "model_not_found" else 400
             if error.field and error.field not in message:  # the object has no other place for it
                 message = f"{error.field}: {message}"
+        case QueueTimeout():
+            status = 504
         case OverloadedError():
             status = 529
         case NInferError():

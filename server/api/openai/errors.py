@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from ninfer.errors import NInferError, OverloadedError, RequestError
+from ninfer.errors import NInferError, OverloadedError, QueueTimeout, RequestError
 
 from ...http.content import json_response
 from ...http.messages import HttpError, Response
@@ -21,6 +21,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             kind = "server_error" if status >= 500 else kind
         case RequestError():
             status, param, code = 404 if error.code in _NOT_FOUND else 400, error.field, error.code
+        case QueueTimeout():
+            status, kind, code = 503, "server_error", "request_queue_timeout"
         case OverloadedError():
             status, kind, code = 429, "rate_limit_error", "server_overloaded"
         case NInferError():
