@@ -16,8 +16,8 @@ from .errors import RequestError
 class Engine:
     """One loaded model. Any number of threads and event loops may use it, and their requests are batched.
 
-    `model` is a Hugging Face folder, a hub id or `random:SHAPE[:FORMAT]`. `options` are the commands' engine flags in
-    snake case, such as `device="cpu"`, `kv_dtype="fp8"` or `disk_cache="cache"`, with sizes in bytes.
+    `model` is a Hugging Face folder, a `.ninfer` file, a hub id or `random:SHAPE[:FORMAT]`. `options` are the commands'
+    engine flags in snake case, such as `device="cpu"` or `kv_dtype="fp8"`, with sizes in bytes and times in seconds.
     """
 
     def __init__(

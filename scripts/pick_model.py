@@ -1,10 +1,11 @@
-"""Prints the model that scripts/serve starts when it is given none, and says why on stderr."""
+"""Prints the model that scripts/serve starts, and says why on stderr. Prints nothing if its flags name one."""
 
-import argparse
 import sys
 
 from ninfer.backend.device import Device
-from ninfer.cli.options import add_engine_options, engine_options
+from ninfer.cli.catalog import SERVE
+from ninfer.cli.options import engine_options
+from ninfer.cli.parser import CommandParser
 from ninfer.engine.options import EngineOptions
 from ninfer.errors import DeviceError, NInferError
 
@@ -31,10 +32,12 @@ def pick(options: EngineOptions) -> tuple[str, str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="scripts/serve", add_help=False, allow_abbrev=False)
-    add_engine_options(parser, prefix_reuse=True)
-    args, _ = parser.parse_known_args([SMALL, *sys.argv[1:]])
+    parser = CommandParser(SERVE, prog="scripts/serve")
+    parser.needs_model = False
     try:
+        args = parser.parse_args()
+        if args.model:
+            return
         model, reason = pick(engine_options(args))
     except NInferError as error:
         sys.exit(f"{parser.prog}: {error}")

@@ -23,7 +23,8 @@ from ninfer.backend.operands import (
     Strided,
 )
 from ninfer.backend.program import Program
-from ninfer.cli.options import count, positive, run_command
+from ninfer.cli.options import run_command
+from ninfer.cli.values import count, positive
 from ninfer.errors import ModelError, RequestError
 from ninfer.models.architectures import builder_for
 from ninfer.models.config import Config

@@ -5,7 +5,6 @@ import asyncio
 import gc
 import logging
 import os
-import re
 import resource
 import signal
 import socket
@@ -13,8 +12,10 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 
-from ninfer.cli.generation import add_generation_options, open_service
-from ninfer.cli.options import add_engine_options, count, positive, run_command, size
+from ninfer.cli.catalog import SERVE
+from ninfer.cli.generation import open_service
+from ninfer.cli.options import run_command
+from ninfer.cli.parser import CommandParser
 from ninfer.errors import NInferError
 
 from .api.app import App
@@ -23,7 +24,7 @@ from .http.access import ApiKey
 from .http.limits import Limits
 from .http.server import BACKLOG, serve
 
-KEY_VARIABLE = "NINFER_API_KEY"
+_DEFAULTS = {"max_concurrency": "4", "max_pending_requests": "256", "prefix_reuse": "true", "seed": "random"}
 _OTHER_FILES = 256  # descriptors for everything but connections
 
 log = logging.getLogger("ninfer")
@@ -33,59 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_command(make_parser(), run, argv)
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="ninfer-serve",
-        usage="%(prog)s MODEL [flags]",
-        description="Serve a model with OpenAI's and Anthropic's APIs.",
+def make_parser() -> CommandParser:
+    return CommandParser(
+        SERVE, _DEFAULTS, prog="ninfer-serve", description="Serve a model with OpenAI's and Anthropic's APIs."
     )
-    add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    add("--port", type=count, default=8080, help="0 takes any free port (default: %(default)s)")
-    add("--model-id", metavar="NAME", help="what clients call the model (default: its own name)")
-    add("--api-key", type=_api_key, default=os.environ.get(KEY_VARIABLE), metavar="KEY", help=f"or set {KEY_VARIABLE}")
-    add("--cors", action=argparse.BooleanOptionalAction, help="let web pages of any origin call the server")
-    add(
-        "--responses-events",
-        choices=("openai", "open-responses"),
-        default="openai",
-        help="whose names the reasoning events of a Responses stream have (default: %(default)s)",
-    )
-    for flag, kind, default, metavar, meaning in (
-        ("--max-request-size", size, _in_mib(Limits.max_body), "SIZE", "of a body"),
-        ("--max-connections", positive, Limits.max_connections, "N", "open at once"),
-        ("--drain-timeout", _seconds, f"{Limits.drain_seconds:g}s", "TIME", "for open requests after SIGTERM"),
-        ("--response-store-max-records", count, Context.store_max_records, "N", "stored responses"),
-        ("--response-store-max-size", size, _in_mib(Context.store_max_size), "SIZE", "of them all"),
-    ):
-        add(flag, type=kind, default=default, metavar=metavar, help=f"{meaning} (default: {default})")
-    for name in ("max_request", "response_store_max"):  # as older scripts spell the two sizes
-        flag = f"--{name.replace('_', '-')}-mib"
-        add(flag, dest=f"{name}_size", type=_mebibytes, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
-    add_engine_options(parser, lanes=4, queue=256, prefix_reuse=True)
-    add_generation_options(parser, seed="random")
-    return parser
-
-
-def _in_mib(size: int) -> str:
-    return f"{size >> 20}MiB"
-
-
-def _mebibytes(text: str) -> int:
-    return count(text) << 20
-
-
-def _api_key(text: str) -> ApiKey:
-    # An empty key is most likely an unset shell variable, and must not leave the server open.
-    if not text or text != text.strip():
-        raise argparse.ArgumentTypeError(f"the key, here or in {KEY_VARIABLE}, is empty or has white space at an end")
-    return ApiKey(text)
-
-
-def _seconds(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)(ms|s)", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 30s or 500ms")
-    return float(match[1]) / (1000 if match[2] == "ms" else 1)
 
 
 def _limits(args: argparse.Namespace) -> Limits:
@@ -121,7 +73,7 @@ def run(args: argparse.Namespace, on_ready: Callable[[Context, int], None] | Non
             store_max_size=args.response_store_max_size,
             open_responses_events=args.responses_events == "open-responses",
         )
-        app = App(context, api_key=args.api_key, cors=bool(args.cors))
+        app = App(context, api_key=ApiKey(args.api_key) if args.api_key else None, cors=bool(args.cors))
         # A full collection holds up every stream while it walks the heap, so leave out all that has been loaded.
         gc.freeze()
         if on_ready:
@@ -130,8 +82,6 @@ def run(args: argparse.Namespace, on_ready: Callable[[Context, int], None] | Non
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    if port > 65535:
-        raise NInferError(f"--port must be at most 65535, not {port}")
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=BACKLOG)

@@ -21,7 +21,10 @@ from ..engine.plan import size_text
 from ..engine.request import Guide
 from ..weights.files import read_json
 from ..weights.source import open_source
-from .options import add_engine_options, engine_options, positive, run_command
+from .catalog import BENCH
+from .options import engine_options, run_command
+from .parser import CommandParser
+from .values import positive
 
 log = logging.getLogger("ninfer")
 _FEWEST_RUNS = 3
@@ -106,8 +109,8 @@ class Report:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="ninfer-bench", description="Measure prefill and decode speed.")
-    add_engine_options(parser, spec="none")
+    defaults = {"spec": "none", "spec_length_policy": None}
+    parser = CommandParser(BENCH, defaults, prog="ninfer-bench", description="Measure prefill and decode speed.")
     add = parser.add_argument_group("measurements", "A LIST is like 1,2,3, or 'none'.").add_argument
     add("--prefill", type=_numbers, default="1024,8192", metavar="LIST", help="prompt lengths (default: %(default)s)")
     add("--depths", type=_numbers, default="1024", metavar="LIST", help="contexts to decode at (default: %(default)s)")

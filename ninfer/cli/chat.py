@@ -4,71 +4,83 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from ..chat.checkpoint import read_text
 from ..chat.reply import Delta, Reply
-from ..chat.request import ChatRequest, Constraint
+from ..chat.request import ChatRequest, Constraint, ConstraintKind, Message, Reading
 from ..errors import RequestError
-from .generation import add_generation_options, open_service
-from .options import add_engine_options, run_command
+from .catalog import CHAT
+from .generation import open_service
+from .messages_file import read_conversation
+from .options import run_command
+from .parser import CommandParser
+from .user_files import read_json, read_text
 
 log = logging.getLogger("ninfer")
 
+# The option that gives each kind, and what to make of its value.
+_CONSTRAINTS: dict[ConstraintKind, tuple[str, Callable[[Any], Any]]] = {
+    "json_object": ("json_object", lambda _: None),
+    "json_schema": ("json_schema_file", read_json),
+    "grammar": ("grammar_file", read_text),
+    "regex": ("regex", str),
+    "choice": ("choice", list),
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
+        CHAT,
         prog="ninfer",
         usage="%(prog)s MODEL (--prompt TEXT | --messages FILE) [flags]",
         description="Answer one prompt. The answer goes to stdout; reasoning, progress and timings go to stderr.",
     )
-    add = parser.add_mutually_exclusive_group(required=True).add_argument
-    add("--prompt", metavar="TEXT", help="the user's message")
-    add("--messages", type=Path, metavar="FILE", help="JSON: a list of messages, or an object with messages and tools")
-    add = parser.add_argument_group("what the answer must be").add_mutually_exclusive_group().add_argument
-    add("--json-object", action="store_true", help="any JSON object")
-    add("--json-schema-file", type=Path, metavar="FILE", help="JSON that fits this JSON Schema")
-    add("--grammar-file", type=Path, metavar="FILE", help="text of this GBNF grammar, from its rule `root`")
-    add("--regex", metavar="PATTERN", help="text that this matches as a whole")
-    add("--choice", action="append", metavar="TEXT", help="one of these texts; repeat the flag for each")
-    add_engine_options(parser)
-    add_generation_options(parser, seed="0")
-    return run_command(parser, _answer, argv)
+    return run_command(parser, partial(_answer, parser), argv)
 
 
-def _answer(args: argparse.Namespace) -> None:
-    given = _read_json(args.messages) if args.messages else [{"role": "user", "content": args.prompt}]
-    conversation = given if isinstance(given, dict) else {"messages": given}
-    request = ChatRequest(conversation.get("messages", ()), conversation.get("tools"), constraint=_constraint(args))
+def _answer(parser: CommandParser, args: argparse.Namespace) -> None:
+    if args.prompt is None and args.messages is None:
+        parser.error("give --prompt or --messages")
+    _check_alone(parser, args, [name for name in ("prompt", "messages") if getattr(args, name) is not None])
+    constraint = _constraint(parser, args)
+    messages, tools = read_conversation(args.messages) if args.messages else (_from_user(args.prompt), None)
+    reading = Reading(frozenset(args.stop_token_ids or ()), args.reasoning_stop or (), bool(args.raw_output))
+    request = ChatRequest(messages, tools, constraint=constraint, reading=reading)
     with closing(open_service(args)) as service, closing(service.stream(request)) as deltas:
-        _show(deltas)
+        try:
+            _show(deltas, with_ids=args.print_token_ids)
+        except RequestError as error:
+            if args.messages and (error.field or "").startswith(("messages", "tools")):
+                raise RequestError(f"{args.messages}: {error}") from None
+            raise
 
 
-def _constraint(args: argparse.Namespace) -> Constraint | None:
-    if args.json_schema_file:
-        return Constraint("json_schema", _read_json(args.json_schema_file), "--json-schema-file")
-    if args.grammar_file:
-        return Constraint("grammar", read_text(args.grammar_file), "--grammar-file")
-    if args.regex is not None:
-        return Constraint("regex", args.regex, "--regex")
-    if args.choice:
-        return Constraint("choice", args.choice, "--choice")
-    return Constraint("json_object", None, "--json-object") if args.json_object else None
+def _from_user(text: str) -> list[Message]:
+    return [{"role": "user", "content": text}]
 
 
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())  # which also reads the UTF-16 that PowerShell writes
-    except OSError as error:
-        raise RequestError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{path} is not valid JSON: {error}") from None
+def _check_alone(parser: CommandParser, args: argparse.Namespace, names: Sequence[str]) -> None:
+    if len(names) > 1:
+        parser.error(f"{args.given[names[0]].origin} cannot be given with {args.given[names[1]].origin}")
 
 
-def _show(deltas: Iterable[Delta]) -> None:
+def _constraint(parser: CommandParser, args: argparse.Namespace) -> Constraint | None:
+    names = {kind: name for kind, (name, _) in _CONSTRAINTS.items() if getattr(args, name) not in (None, False, [])}
+    if args.constraint and args.constraint not in names:
+        if args.constraint != "json_object":
+            needed = _CONSTRAINTS[args.constraint][0].replace("_", "-")
+            parser.error(f"{args.given['constraint'].origin} {args.constraint} needs --{needed}, or its key")
+        names["json_object"] = "constraint"
+    _check_alone(parser, args, list(names.values()))
+    for kind, name in names.items():
+        return Constraint(kind, _CONSTRAINTS[kind][1](getattr(args, name)), args.given[name].origin)
+    return None
+
+
+def _show(deltas: Iterable[Delta], *, with_ids: bool) -> None:
     in_reasoning = False
     for delta in deltas:
         if delta.reasoning:
@@ -80,6 +92,8 @@ def _show(deltas: Iterable[Delta]) -> None:
         print(delta.content, end="", flush=True)
         if delta.reply:
             _show_ending(delta.reply)
+            if with_ids:
+                print("token ids:", *delta.reply.output_ids, file=sys.stderr)
 
 
 def _show_ending(reply: Reply) -> None:

@@ -12,23 +12,26 @@ from ..errors import RequestError
 from ..perplexity.corpus import read_corpus, single_text
 from ..perplexity.evaluation import Configuration, evaluate
 from ..weights.source import open_source
-from .options import add_engine_options, engine_options, positive, run_command
+from .catalog import PERPLEXITY
+from .options import engine_options, run_command
+from .parser import CommandParser
+from .values import positive
 
 _CONTEXT, _STRIDE = 4096, 2048
 _REPORT = "report.json"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = CommandParser(
+        PERPLEXITY,
+        {"spec": "none"},
         prog="ninfer-perplexity",
         usage="%(prog)s MODEL (--text FILE | --corpus MANIFEST [--quick]) [options]",
         description="Measure perplexity, and the divergence from a reference.",
         epilog="Scoring takes one lane, with no drafts and no prefix reuse, so the flags for those have no effect.",
-        conflict_handler="resolve",  # --max-context becomes another name for --context
     )
     scoring = parser.add_argument_group("scoring")
     comparison = parser.add_argument_group("comparison", "Any of these adds KL divergence and top-1 agreement.")
-    add_engine_options(parser, spec="none")
 
     add = scoring.add_mutually_exclusive_group(required=True).add_argument
     add("--text", type=Path, metavar="FILE", help="a UTF-8 text")

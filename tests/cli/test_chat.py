@@ -13,6 +13,8 @@ from ninfer.engine.request import Sampling, Update
 from tests.chat.fakes import ScriptedCore, scripted, tokens, user, write_checkpoint
 from tests.chat.scripted import xml_call
 
+from .parsing import refusal
+
 
 def ninfer(model, *flags):
     command = [sys.executable, "-m", "ninfer.cli.chat", str(model), *flags]
@@ -84,6 +86,118 @@ def test_complete_calls_follow_the_answer_as_json_lines(tmp_path, capsys, caplog
     assert "ended inside a call to f" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("flags", "answer", "reasoning"),
+    [
+        ("--stop-token-id 33", "Hi\n", "So, hm.\n\n"),
+        ("--stop-token-id 44", "\n", "So\n\n"),
+        ("--reasoning-stop hm", "\n", "So, \n\n"),
+        ("--reasoning-stop Hi --reasoning-stop .x", "Hi! So\n", "So, hm.\n\n"),
+        ("--stop So", "Hi! \n", "So, hm.\n\n"),
+        ("--stop So --reasoning-stop hm --stop-token-id 33 --clear-stops", "Hi! So\n", "So, hm.\n\n"),
+        ("--raw-output", "So, hm.</think>\n\nHi! <|im_start|>So\n", ""),
+        ("--raw-output --stop Hi", "So, hm.</think>\n\n\n", ""),
+    ],
+)
+def test_stops_and_raw_output(tmp_path, capsys, flags, answer, reasoning):
+    class StoppingCore(ScriptedCore):
+        def submit(self, request, listener):
+            script = tokens("So, hm.</think>\n\nHi! <|im_start|>So<|im_end|>")
+            end = next(index for index, token in enumerate(script) if token in request.stop_tokens)
+            for token in script[:end]:
+                listener(Update([token], 0.5, 2.0))
+            listener(Update([script[end]], 0.5, 2.0, "stop"))
+            return mock.Mock()
+
+    with scripted(StoppingCore()):
+        assert main([str(write_checkpoint(tmp_path)), "--prompt", "Hello", *flags.split()]) == 0
+    assert capsys.readouterr() == (answer, reasoning)
+
+
+def test_token_ids_go_to_stderr(tmp_path, capsys):
+    with scripted(ScriptedCore("Hi<|im_end|>")):
+        assert main([str(write_checkpoint(tmp_path)), "--prompt", "Hello", "--no-thinking", "--print-token-ids"]) == 0
+    assert capsys.readouterr() == ("Hi\n", "token ids: 72 105 258\n")
+
+
+@pytest.mark.parametrize(
+    ("toml", "flags", "expected"),
+    [
+        ("kind = 'json_object'", "", ("json_object", None)),
+        ("kind = 'grammar'\ngrammar_file = 'g'", "", ("grammar", 'root ::= "a"')),
+        ("kind = 'json_object'", "--regex a", ("regex", "a")),
+        ("regex = 'a'", "--constraint none", None),
+        ("regex = 'a'", "--constraint none --choice b", ("choice", ["b"])),
+    ],
+)
+def test_a_flag_replaces_the_files_whole_constraint(tmp_path, config, toml, flags, expected):
+    (tmp_path / "g").write_text('root ::= "a"')
+    write_checkpoint(tmp_path / "model")
+    path = config(f"model.path = 'model'\ngeneration.min_tokens = 1\n[cli]\nprompt = 'Hi'\n[cli.constraint]\n{toml}")
+    with scripted(ScriptedCore("a")), mock.patch.object(Guides, "build", return_value=None) as build:
+        assert main(["--config", str(path), *flags.split()]) == 0
+    constraint = build.call_args.args[0].constraint
+    assert (constraint and (constraint.kind, constraint.value)) == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "give --prompt or --messages"),
+        ("--prompt a --messages b", "--prompt cannot be given with --messages"),
+        ("--prompt a --json-object --regex b", "--json-object cannot be given with --regex"),
+        ("--prompt a --constraint grammar", "--constraint grammar needs --grammar-file, or its key"),
+    ],
+)
+def test_there_is_one_input_and_at_most_one_constraint(capsys, flags, message):
+    assert refusal("ninfer", capsys, "model", *flags.split()) == (2, f"ninfer: {message}")
+
+
+def prompt_from(folder, content):
+    (path := folder / "messages.json").write_bytes(content)
+    with scripted(core := ScriptedCore("</think>a")):
+        assert main([str(write_checkpoint(folder)), "--messages", str(path)]) == 0
+    return core.next_submission().request.prompt
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_messages_load_however_they_were_saved(tmp_path, encoding):
+    text = json.dumps(
+        [user([{"type": "text", "text": "é\n"}, {"type": "text", "text": "b"}])], ensure_ascii=False, indent=1
+    )
+    prompt = prompt_from(tmp_path, text.replace("\n", "\r\n").encode(encoding))
+    assert prompt == tokens("<|im_start|>user\né\nb<|im_end|>\n<|im_start|>assistant\n<think>\n")
+
+
+def test_a_printed_call_can_go_back_into_the_messages(tmp_path, caplog):
+    def prompt(wrap, **more):
+        call = {"role": "assistant", "tool_calls": [wrap({"name": "f", "arguments": {"city": "Oslo"}})]}
+        messages = [user("Hello"), call, {"role": "tool", "content": "rain"}]
+        return prompt_from(
+            tmp_path, json.dumps({"messages": messages, "tools": [wrap({"name": "f"})], **more}).encode()
+        )
+
+    assert prompt(lambda record: record, tool=1) == prompt(lambda record: {"type": "function", "function": record})
+    assert "the key 'tool' has no effect; did you mean tools?" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "is not valid JSON"),
+        ('{"message": []}', "messages must be a list of at least one message"),
+        ('{"messages": [{}], "tools": {}}', "tools must be a list"),
+        ('[{"role": "robot"}]', "messages[0].role must be one of"),
+        ('[{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]', "image input is not supported"),
+    ],
+)
+def test_bad_messages_get_one_line_with_the_file_and_the_key(tmp_path, capsys, content, cause):
+    (path := tmp_path / "messages.json").write_text(content)
+    with scripted(ScriptedCore()):
+        status, line = refusal("ninfer", capsys, write_checkpoint(tmp_path), "--messages", path)
+    assert status == 1 and line.startswith(f"ninfer: {path}") and cause in line
+
+
 def test_an_interrupt_gives_one_line_and_closes_the_engine(tmp_path, capsys):
     with scripted(core := ScriptedCore()):
         core.refusal = KeyboardInterrupt()
@@ -106,6 +220,7 @@ def assert_fails_in_one_line(capsys, arguments, *causes):
         (["random:tiny", "--json-schema-file", "/no/such.json"], ["/no/such.json"]),
         (["random:tiny", "--json-schema-file", __file__], [__file__, "not valid JSON", "line 1"]),
         (["random:tiny", "--logit-bias", "999999=1"], ["logit_bias"]),
+        (["random:tiny", "--max-context", "64", "--stop-token-id", "9999999"], ["stop token's id"]),
         (["random:tiny", "--temperature", "3"], ["temperature"]),
         (["random:qwen3.8-27b", "--vram-budget", "1GiB"], ["GiB", "--quantize"]),
     ],

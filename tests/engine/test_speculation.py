@@ -127,10 +127,7 @@ def folders(llama, tmp_path_factory):
         ("LLAMA --spec dflash2 --draft-model DRAFTER", "is a dflash drafter, not dflash2"),
         ("random:tiny --draft-tokens 8", "from 1 to 7 for mtp, not 8"),
         ("random:tiny --spec dflash --draft-tokens 16", "from 1 to 15"),
-        ("random:tiny --spec ngram --draft-tokens 0", "from 1 to 15"),
         ("random:tiny --spec mtp --draft-model DRAFTER", "--draft-model contradicts --spec mtp"),
-        ("random:tiny --spec none --draft-tokens 3", "--draft-tokens contradicts --spec none"),
-        ("random:tiny --spec none --copy-drafts", "--copy-drafts contradicts --spec none"),
         ("random:tiny --spec ngram --no-copy-drafts", "--no-copy-drafts contradicts --spec ngram"),
     ],
 )

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
-from unittest import mock
 from urllib.parse import urlsplit
 
 import openai
@@ -199,14 +199,28 @@ def test_a_prompt_that_fills_the_window_is_served_and_a_longer_one_stops_nothing
     assert message["stop_reason"] == "model_context_window_exceeded"
 
 
-@pytest.mark.parametrize(
-    ("flags", "mebibytes"), [("", (384, 256)), ("--max-request-mib 2 --response-store-max-mib 3", (2, 3))]
-)
-def test_the_sizes_have_defaults_and_older_spellings(flags, mebibytes):
-    with mock.patch("ninfer_server.main.run") as run:
-        main(["random:tiny", *flags.split()])
-    [args] = run.call_args.args
-    assert (args.max_request_size >> 20, args.response_store_max_size >> 20) == mebibytes
+def test_a_request_that_waits_too_long_for_a_lane_is_turned_away(tiny):
+    flags = ["--max-concurrency", "1", "--pending-timeout-ms", "50"]
+    with ninfer_serve(*tiny, *flags) as (_, url), connect(port_of(url)) as holder:
+        holder.sendall(post(stream=True, ignore_eos=True))
+        held = events_in(response_on(holder))
+        late = [exchange(port_of(url), post(path, model="random:tiny")) for path in ("/v1/chat/completions", MESSAGES)]
+        assert [response.status for response in late] == [503, 504]
+        openai_error, anthropic_error = (json.loads(response.content)["error"] for response in late)
+        assert (openai_error["code"], anthropic_error["type"]) == ("request_queue_timeout", "timeout_error")
+        streamed = exchange(port_of(url), post(stream=True))
+        assert b"timeout_error" in streamed.content
+        assert "error" not in {event["type"] for event in islice(held, 20)}, "a running request has no deadline"
+
+
+def test_a_line_for_the_cpp_server_starts():
+    """All but the model and the address are as a user has them."""
+    flags = "--model-id qwen3.8-27b --max-context 240000 --kv-capacity 240000 --max-concurrency 2 --kv-dtype fp8 "
+    flags += "--spec mtp --draft-tokens 3 --vision --preserve-thinking"
+    with ninfer_serve("random:tiny", *flags.split()) as (_, url), openai.OpenAI(base_url=url, api_key="-") as client:
+        assert client.models.retrieve("qwen3.8-27b").max_model_len == 240_000
+        completion = client.chat.completions.create(model="qwen3.8-27b", messages=[user("Hi")], max_tokens=2, seed=0)
+    assert completion.usage.completion_tokens == 2
 
 
 @pytest.mark.parametrize("flags", [["--api-key", ""], ["--api-key", "secret "], ["--drain-timeout", "30"]])
