@@ -1,6 +1,7 @@
 """Who may use which block. A block holds a page, or as much of a checkpoint's fixed state."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..backend.operands import PAGE_TOKENS
@@ -52,6 +53,17 @@ class BlockPool:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
+
+    def fewest_to_release(self, holdings: Iterable[list[int]], count: int) -> int | None:
+        """How many of these, from the first, must be released to have `count` blocks free. None if all are too few."""
+        holds, free = self.holds.copy(), self.free
+        for released, blocks in enumerate(holdings, 1):
+            for block in blocks:
+                holds[block] -= 1
+                free += not holds[block]
+            if free >= count:
+                return released
+        return None
 
     def name(self, block: int, key: bytes) -> int:
         """Returns the block that has the key: this one, unless another came first."""

@@ -1,7 +1,8 @@
 """Gives lanes their pages, starts them from checkpoints, and judges what checkpoints are worth. There is no I/O here.
 
 Time is counted in prompt tokens that had to be computed. A checkpoint's value is the time of its last use plus its
-length, so it outlives short ones until as much has been computed as its own loss would cost.
+length, so it outlives short ones until as much has been computed as its own loss would cost. The one that a request
+starts from counts its length twice: that request may be a side branch, whose own checkpoints are longer but of no use.
 """
 
 import enum
@@ -27,6 +28,7 @@ class Role(enum.Flag):
     EXPECTED = enum.auto()  # a later request is likely to go on from it
     JUNCTION = enum.auto()  # so are those of other conversations
     ENDS_PROMPT = enum.auto()
+    INTERRUPTED = enum.auto()  # its request was cancelled or paused in mid-prompt, and is about to come back
 
 
 class Match(NamedTuple):
@@ -90,9 +92,7 @@ class PrefixCache:
         present = [page for page in pages if page >= 0]
         self.pages.use(present)
         # Its own checkpoint may be evicted for it: nothing overwrites those blocks before they are copied below.
-        if len(missing) + reserved > self.pages.spare or not self.tiers.make_room(
-            Tier.DEVICE, len(missing), last=checkpoint
-        ):
+        if len(missing) + reserved > self.pages.spare or not self.tiers.make_room(len(missing), last=checkpoint):
             self.pages.leave(present)
             return None
         for index, page in zip(missing, self.pages.take(len(missing)), strict=True):
@@ -112,19 +112,19 @@ class PrefixCache:
             self.tiers.stats.misses += 1
         return table
 
-    def review(self, match: Match, kept: Collection[int], *, is_later_turn: bool) -> None:
+    def review(self, match: Match, kept: Collection[int], *, rewrites: int) -> None:
         """A request starts from the match, and wants the positions in `kept` to stay.
 
-        The rest of its past has been outgrown. So has whatever followed the prompt that it goes on from: the client
-        has rewritten that.
+        The rest of its past has been outgrown. So has whatever followed the prompt that it goes on from, as far as
+        the client `rewrites` that.
         """
         start = match.checkpoint
         if not start or not start.places or start.position != match.position:
             return
-        outgrown = list(start.descendants()) if start.ends_prompt and is_later_turn else []
+        outgrown = [later for later in start.descendants() if later.position <= rewrites] if start.ends_prompt else []
         for checkpoint in start.lineage():
             if checkpoint is start or any(0 <= position - checkpoint.position < NEAR for position in kept):
-                checkpoint.value = self._time + checkpoint.position
+                checkpoint.value = self._time + checkpoint.position * (2 if checkpoint is start else 1)
                 if Tier.DISK in checkpoint.places:
                     self._copier.note_use(checkpoint.path)
             else:
@@ -146,7 +146,8 @@ class PrefixCache:
         checkpoint.ends_prompt |= Role.ENDS_PROMPT in role
         if Tier.DEVICE not in checkpoint.places:
             full, partial = table.pages[: len(path.keys)], table.pages[len(path.keys) : pages_for(len(path))]
-            if not self.tiers.make_room(Tier.DEVICE, len(partial) + self.state_blocks, below=value + 1):
+            saves = checkpoint.advance if Role.INTERRUPTED in role else 0
+            if not self.tiers.displace(Tier.DEVICE, len(partial) + self.state_blocks, checkpoint.value, saves=saves):
                 if not checkpoint.places:
                     self._tree.remove(checkpoint)
                 return

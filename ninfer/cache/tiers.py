@@ -60,36 +60,46 @@ class Tiers:
                     self.drop(checkpoint, tier)
                 pool.forget_idle()
 
-    def make_room(self, tier: Tier, count: int, *, below: int | None = None, last: Checkpoint | None = None) -> bool:
-        """Evicts until `count` blocks are free.
+    def make_room(self, count: int, *, last: Checkpoint | None = None) -> bool:
+        """Frees `count` of the device's blocks for a lane. Any checkpoint goes, `last` after all others.
 
-        With `below`, only checkpoints of less value go. Without, any do, `last` after all others; but one that is about
-        to be written down is spared, and so False means to ask again once a copy is done.
+        One that is about to be written down is spared, and so False means to ask again once a copy is done.
         """
-        pool, is_waiting = self.pools[tier], False
+        pool, is_waiting = self.pools[Tier.DEVICE], False
         if pool.free >= count:
             return True
-
-        def is_backed(checkpoint: Checkpoint) -> bool:
-            return tier is Tier.DEVICE and len(checkpoint.places) > 1
-
-        def worth(checkpoint: Checkpoint) -> int:
-            return checkpoint.value - self._discount * is_backed(checkpoint)
-
-        residents = [checkpoint for checkpoint in self.tree if tier in checkpoint.places]
-        for checkpoint in sorted(residents, key=lambda checkpoint: (checkpoint is last, worth(checkpoint))):
-            if below is not None and worth(checkpoint) >= below:
-                break
-            if self.is_read(checkpoint, tier) or (below is None and self._deserves_wait(checkpoint)):
-                is_waiting = below is None
-            elif not is_waiting or (is_backed(checkpoint) and checkpoint is not last):
-                self.drop(checkpoint, tier)
+        for checkpoint in sorted(self._residents(Tier.DEVICE), key=lambda checkpoint: checkpoint is last):
+            if self.is_read(checkpoint, Tier.DEVICE) or self._deserves_wait(checkpoint):
+                is_waiting = True
+            elif not is_waiting or (len(checkpoint.places) > 1 and checkpoint is not last):
+                self.drop(checkpoint, Tier.DEVICE)
                 if pool.free >= count:
                     return True
         if not is_waiting:
             return False
         self.write_behind()
-        return self.is_quiet and self.make_room(tier, count, last=last)  # the lower tiers may have declined
+        # The lower tiers may have declined. Then they have evicted nothing, so `last` is still there.
+        return self.is_quiet and self.make_room(count, last=last)
+
+    def displace(self, tier: Tier, count: int, value: int, *, saves: int = 0) -> bool:
+        """Frees `count` blocks for a checkpoint at the expense of less valuable ones, or else evicts nothing.
+
+        A more valuable one may go too, if going back to its parent would cost fewer tokens than the new one `saves`.
+        """
+        pool = self.pools[tier]
+        if pool.free >= count:
+            return True
+        residents = [checkpoint for checkpoint in self._residents(tier) if not self.is_read(checkpoint, tier)]
+        victims = [checkpoint for checkpoint in residents if self._worth(checkpoint, tier) <= value]
+        staying = set(residents[len(victims) :])
+        cheap = [other for other in residents if {other, other.parent} <= staying and other.advance < saves]
+        victims += sorted(cheap, key=lambda checkpoint: checkpoint.advance)[:1]
+        places = (victim.places[tier] for victim in victims)
+        if (needed := pool.fewest_to_release((place.pages + place.state for place in places), count)) is None:
+            return False
+        for victim in victims[:needed]:
+            self.drop(victim, tier)
+        return True
 
     def offer(self, checkpoint: Checkpoint) -> None:
         """Puts one that is on the device in line for the lower tiers that lack it."""
@@ -125,6 +135,15 @@ class Tiers:
         self._readers -= Counter([(checkpoint, tier)])
         self.copies_done += 1
 
+    def _residents(self, tier: Tier) -> list[Checkpoint]:
+        """In the order of eviction."""
+        residents = [checkpoint for checkpoint in self.tree if tier in checkpoint.places]
+        return sorted(residents, key=lambda checkpoint: self._worth(checkpoint, tier))
+
+    def _worth(self, checkpoint: Checkpoint, tier: Tier) -> int:
+        is_backed = tier is Tier.DEVICE and len(checkpoint.places) > 1
+        return checkpoint.value - self._discount * is_backed
+
     def _deserves_wait(self, checkpoint: Checkpoint) -> bool:
         is_long = checkpoint.position >= _WORTH_WAITING_FOR_THE_DISK
         is_due = checkpoint in self._unwritten[Tier.HOST] or (is_long and checkpoint in self._unwritten[Tier.DISK])
@@ -137,7 +156,7 @@ class Tiers:
         pages, missing = pool.find(keys, len(source.pages))
         present = [page for page in pages if page >= 0]
         pool.hold(present)
-        if not self.make_room(Tier.HOST, len(missing) + len(source.state), below=checkpoint.value):
+        if not self.displace(Tier.HOST, len(missing) + len(source.state), checkpoint.value - 1):
             pool.release(present)
             return False
         fresh, state = pool.take(len(missing)), pool.take(len(source.state))

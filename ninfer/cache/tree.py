@@ -42,6 +42,11 @@ class Checkpoint:
     def position(self) -> int:
         return len(self.path)
 
+    @property
+    def advance(self) -> int:
+        """The tokens since its parent."""
+        return self.position - (self.parent.position if self.parent else 0)
+
     def lineage(self) -> Iterator["Checkpoint"]:
         """Itself, and then its ancestors from the nearest on."""
         checkpoint: Checkpoint | None = self

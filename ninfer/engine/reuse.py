@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable
 
 from ..cache.pool import LanePages
 from ..cache.prefixes import NEAR, Match, PrefixCache, Role
-from ..cache.tree import Tier
 from .job import Job
 from .lane import Lane
 from .marks import LEAST_SHARED, choose_marks, retry_point
@@ -96,7 +95,9 @@ class Reuse(NoReuse):
         lane.table = table
         lane.marks = choose_marks(job, match, self._interval, has_state=cache.has_state)
         retry = retry_point(job)
-        cache.review(match, [*job.hints, retry], is_later_turn=retry >= match.position + NEAR)
+        # What is much longer than this prompt is likely another conversation that began in the same way.
+        rewrites = 2 * len(job.prompt) if retry >= match.position + NEAR else 0
+        cache.review(match, [*job.hints, retry], rewrites=rewrites)
         return True
 
     def keep_loaded(self, lane: Lane) -> None:
@@ -104,7 +105,7 @@ class Reuse(NoReuse):
             self._save(lane, lane.start, Role.EXPECTED)
 
     def make_room(self, count: int) -> bool:
-        return self._cache.tiers.make_room(Tier.DEVICE, count)
+        return self._cache.tiers.make_room(count)
 
     def rows_at_once(self, lane: Lane) -> int:
         """Fixed state can only be saved between steps."""
@@ -126,7 +127,7 @@ class Reuse(NoReuse):
         job = lane.job
         if not lane.decoding:
             if lane.processed > lane.start:
-                self._save(lane, lane.processed, Role.EXPECTED)
+                self._save(lane, lane.processed, Role.EXPECTED | Role.INTERRUPTED)
         elif lane.is_at_rest or job.has_ended_on_device or not self._cache.has_state:
             # The last token was drawn but not read. Rounds still in flight leave an ended lane's state alone.
             self._save(lane, max(job.length - 1, len(job.prompt)), Role.EXPECTED, settle=True)

@@ -78,6 +78,9 @@ class Rig:
     def check_owners(self):
         """The holds on each block are those of its owners, and a block that may be written has only one."""
         scheduler, lanes = self.scheduler, list(self.scheduler.running.values())
+        for _, source, _, _ in self.copier.under_way:
+            if pool := self.cache.tiers.pools.get(source.tier):
+                assert all(pool.holds[block] for block in source.pages + source.state), "a copy reads a free block"
         loading = [done for _, _, target, done in self.copier.under_way if target.tier is Tier.DEVICE]
         if len(loading) > sum(lane.table.is_loading for lane in lanes):
             return  # a cancelled lane's pages are the cache's for now, and known only to its callback

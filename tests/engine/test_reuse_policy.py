@@ -1,5 +1,7 @@
 """Where checkpoints are made, and which of them last, on the pretend device."""
 
+import itertools
+
 import pytest
 
 from ninfer.cache.prefixes import Sizes
@@ -17,7 +19,7 @@ def rig_with(lanes=1, pages=200, cache_blocks=200, width=1, **settings):
 
 
 def asking(history, max_tokens=20, **fields):
-    return job_for(history + OPENING, max_tokens, boundaries=[len(history)], **fields)
+    return job_for(history + OPENING, max_tokens, context=200_000, boundaries=[len(history)], **fields)
 
 
 def after(job, added=50):
@@ -87,6 +89,57 @@ def test_a_long_conversation_outlasts_many_side_requests_in_a_full_pool():
         rig.run(asking(random_tokens(150, seed)))
     assert rig.cache.tiers.stats.tiers[Tier.DEVICE].evictions > 15
     assert rig.run(asking(after(turn))) == [turn.length - 1]
+
+
+@pytest.mark.parametrize("room", [2, 3])
+def test_an_agents_100k_tokens_outlast_titles_and_summaries_in_a_pool_that_barely_holds_them(room):
+    """Its sizes are those of Qwen3.8-27B with FP8 KV, and `room` is in checkpoints. Summaries fork the conversation."""
+    limits = Limits(1, 103_000, 1610, 4096, 1024, cache_blocks=(room - 1) * 76 + 40)
+    rig, seeds = Rig(limits, Sizes(75)), itertools.count(1)
+    turn = asking(random_tokens(100_000, 0), hints=[15_000])
+    rig.run(turn)
+    for _ in range(3):
+        history = after(turn, 0)
+        for _ in range(3):
+            for length in (225, 400, 1500):
+                rig.run(asking(random_tokens(length, next(seeds)), 2))
+            [cached] = rig.run(asking([*history, *random_tokens(100, next(seeds))], 30))
+            assert cached >= len(history) - 200
+        [cached] = rig.run(turn := asking(after(turn), hints=[15_000]))
+        assert cached >= len(history) - 200
+    assert rig.cache.tiers.stats.tiers[Tier.DEVICE].evictions > 10
+
+
+def test_a_short_request_that_shares_its_first_prompt_does_not_age_a_long_conversation():
+    rig, opening = rig_with(pages=60, cache_blocks=0), random_tokens(100, 0)
+    rig.run(first := asking(opening))
+    rig.run(turn := asking(after(first, 2000)))
+    for seed in range(1, 8):
+        rig.run(asking([*opening, 9, *random_tokens(100, seed)]))
+        rig.run(asking(random_tokens(100, seed)))
+    assert rig.run(asking(after(turn))) == [turn.length - 1]
+
+
+def cancel_in_prefill(rig, prompt):
+    rig.add(job := asking(prompt))
+    rig.turn(depth=1)
+    rig.cancel(job)
+
+
+@pytest.mark.parametrize(("reply", "kept"), [(20, 256), (300, 0)])
+def test_a_cancelled_prefill_takes_a_long_conversations_checkpoint_only_if_that_costs_it_fewer_tokens(reply, kept):
+    rig = rig_with(pages=32, cache_blocks=20, sizes=Sizes(10))
+    rig.run(turn := asking(random_tokens(1500 - reply, 0), reply))
+    cancel_in_prefill(rig, prompt := random_tokens(300, 1))
+    assert rig.run(asking(prompt)) == [kept]
+    assert rig.run(asking(after(turn))) == [1500 - reply if kept else turn.length - 1]
+
+
+def test_a_checkpoint_that_cannot_get_its_room_evicts_nothing():
+    rig = rig_with(sizes=Sizes(2, host=40))
+    for length in (1800, 60, 600):
+        rig.run(job_for(random_tokens(length, length), 1))
+    assert rig.positions(Tier.HOST) == [59, 60, 1799, 1800]
 
 
 def test_a_long_conversation_that_has_ended_gives_way_in_time():
