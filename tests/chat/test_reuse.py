@@ -47,8 +47,13 @@ def template(request):
     return (request.getfixturevalue("test_data") / "data/models" / request.param / "chat_template.jinja").read_text()
 
 
+_prompters = {}  # by template, since compiling one takes longer than most tests
+
+
 def prepared(files, template, messages, tools=None, hints=(), **options):
-    return Prompter(files, template)(ChatRequest(messages, tools, ChatOptions(**options), cache_hints=hints), 100_000)
+    if template not in _prompters:
+        _prompters[template] = Prompter(files, template)
+    return _prompters[template](ChatRequest(messages, tools, ChatOptions(**options), cache_hints=hints), 100_000)
 
 
 def parts(prompt, positions):

@@ -6,8 +6,7 @@ Each replays the SDK's own objects, so that whatever the server put into a reply
 import json
 from dataclasses import dataclass
 
-import anthropic
-import openai
+import pytest
 
 from tests.chat.fakes import PATIENCE
 
@@ -66,7 +65,7 @@ class Conversation:
         return self._reply(wishes)
 
     def _connect(self, url, **settings):
-        return openai.OpenAI(base_url=url, **settings)
+        return pytest.importorskip("openai").OpenAI(base_url=url, **settings)
 
 
 class ChatCompletions(Conversation):
@@ -177,7 +176,7 @@ class StoredResponses(Responses):
 
 class Messages(Conversation):
     def _connect(self, url, **settings):
-        return anthropic.Anthropic(base_url=url.removesuffix("/v1"), **settings)
+        return pytest.importorskip("anthropic").Anthropic(base_url=url.removesuffix("/v1"), **settings)
 
     def report(self, results, wishes):
         blocks = [{"type": "tool_result", "tool_use_id": id, "content": text} for id, text in results.items()]

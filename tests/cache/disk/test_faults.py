@@ -16,7 +16,7 @@ from ninfer.cache.disk import folder, store
 from ninfer.host.extents import Progress
 from ninfer.host.file_io import FileIO
 
-from .rig import BLOCK_FILE, bytes_on_disk, file_of, files, load, open_store, room, save, turn, warnings, write
+from .rig import bytes_on_disk, file_of, files, load, open_store, room, save, turn, warnings, write
 
 ROOT = Path(__file__).parents[3]
 VICTIM, BYSTANDER = turn("victim", 3), turn("bystander", 2)
@@ -200,22 +200,25 @@ SIZE_LIMIT = """
 import functools, resource, sys
 from ninfer.cache.disk import store
 from tests.cache.disk.rig import *
-store.FileIO = functools.partial(store.FileIO, uring=sys.argv[3] == "uring")
-cache = open_store(sys.argv[1])
-resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
-assert not save(cache, turn("a", 3)) and not save(cache, turn("b", 3))
+FileIO = store.FileIO
+for size in (BLOCK_FILE - 1, 4096, 100):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    for uring in (True, False):
+        store.FileIO = functools.partial(FileIO, uring=uring)
+        cache = open_store(f"{sys.argv[1]}/{size}-{uring}")
+        assert not save(cache, turn("a", 3)) and not save(cache, turn("b", 3))
 """
 
 
-@pytest.mark.parametrize("path", ["uring", "threads"])
-@pytest.mark.parametrize("size", [100, 4096, BLOCK_FILE - 1])
-def test_a_limit_on_the_size_of_files(tmp_path, size, path):
+def test_a_limit_on_the_size_of_files(tmp_path):
     # In a child, because the limit would also hit pytest's own files.
-    command = [sys.executable, "-c", SIZE_LIMIT, tmp_path, str(size), path]
-    child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    [warning] = child.stderr.splitlines()
-    assert "File too large" in warning
-    assert (child.returncode, files(tmp_path)) == (0, [])
+    child = subprocess.run([sys.executable, "-c", SIZE_LIMIT, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    directories = list(tmp_path.iterdir())
+    assert (child.returncode, len(directories), len(child.stderr.splitlines())) == (0, 6, 6), child.stderr
+    for directory in directories:
+        [warning] = [line for line in child.stderr.splitlines() if str(directory) in line]
+        assert "File too large" in warning
+        assert files(directory) == []
 
 
 def test_running_out_of_descriptors_destroys_nothing(tmp_path, caplog):
