@@ -11,7 +11,7 @@ from typing import Literal, Self, TypeVar
 
 from ..cache.stats import CacheStats
 from ..cache.tree import Tier
-from ..errors import DeviceError, NInferError, OverloadedError
+from ..errors import DeviceError, NInferError, OverloadedError, QueueTimeout
 from ..weights.source import Source
 from .caching import Caching
 from .job import Job
@@ -55,6 +55,7 @@ class Core:
         self.max_context = self.plan.limits.context
         self.token_count = self._workspace.lanes.counts.shape[1]
         self._max_pending = options.max_pending_requests
+        self._pending_timeout = options.pending_timeout
         self._when_quiet: list[Callable[[], None]] = []  # to run once no copy is under way
         self._lock = threading.Lock()  # guards the two below
         self._unfinished: set[Job] = set()
@@ -199,19 +200,36 @@ class Core:
         while self._runner.has_room and (step := self._scheduler.next_step()):
             self._runner.launch(step)
             self._scheduler.launched(step)
-        if self._runner.guidance.owes_masks:
-            while self._runner.steps_in_flight > 1:
-                self._complete_step()
-            self._runner.guidance.answer()
-        elif self._runner.steps_in_flight:
-            self._complete_step()
-        else:
-            return False
-        return True
-
-    def _complete_step(self) -> None:
-        for job, update in self._scheduler.complete(*self._runner.collect()):
+        is_busy = self._runner.steps_in_flight > 0
+        for job, update in self._await_device() if is_busy else ():
             self._deliver(job, update)
+        if self._pending_timeout and self._expire(self._pending_timeout):
+            return True  # those behind them may now fit
+        return is_busy
+
+    def _expire(self, seconds: float) -> bool:
+        """Turns away the jobs that have waited longer than this. True if there were any."""
+        overdue = [job for job in self._scheduler.waiting if job.seconds_queued > seconds]
+        for job in overdue:
+            self._scheduler.remove(job)
+            error = QueueTimeout(f"The request was not admitted within {seconds:g} s. Try again later.")
+            self._deliver(job, job.abort("error", error))
+        return bool(overdue)
+
+    def _await_device(self) -> list[tuple[Job, Update]]:
+        """Completes the oldest step, or answers a round that waits for masks.
+
+        That answer comes before all else: the round may still use the guide of a job that has just ended.
+        """
+        runner, scheduler = self._runner, self._scheduler
+        if not runner.guidance.owes_masks:
+            return scheduler.complete(*runner.collect())
+        updates = []
+        with scheduler.holding_departures():
+            while runner.steps_in_flight > 1:
+                updates += scheduler.complete(*runner.collect())
+            runner.guidance.answer()
+        return updates
 
     def _cancel(self, job: Job) -> None:
         if job in self._unfinished:

@@ -25,7 +25,7 @@ class Guidance:
 
     @property
     def owes_masks(self) -> bool:
-        """While it does, the device's queue cannot drain, so nothing may wait for the latest step."""
+        """While it does, the device's queue cannot drain. So nothing may be added to it: a full queue blocks."""
         return self._unanswered is not None
 
     def before_launch(self, step: Step) -> None:

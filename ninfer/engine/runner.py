@@ -81,6 +81,9 @@ class Runner:
         return dict(zip(shapes, map(Event.seconds_since, marks[1:], marks), strict=True))
 
     def launch(self, step: Step) -> None:
+        if (head := self._workspace.speculation.head) and len(self._unlisted) >= _SHORTLIST_BATCH:
+            head.include(self._unlisted, self._workspace.scratch)
+            self._unlisted = []
         for admission in step.admissions:
             self._admit(*admission)
         for slot, first, pages in step.new_pages:
@@ -106,17 +109,17 @@ class Runner:
             self._settling.run()
 
     def collect(self) -> tuple[Step, list[Draw], float]:
-        """Waits for the oldest step, and returns it with its draws and, if steps are timed, its seconds."""
+        """Waits for the oldest step, and returns it with its draws and, if steps are timed, its seconds.
+
+        It queues nothing, since a later step may be waiting for its masks.
+        """
         step, start, end = self._in_flight.popleft()
         end.wait()
         self.guidance.check()
         self._idle_events.append((start, end))
         draws = [self._read_draw(lane, wide=step.kind.width > 1) for lane in step.draws]
-        if head := self._workspace.speculation.head:
+        if self._workspace.speculation.head:
             self._unlisted += (token for draw in draws for token in draw.tokens)
-            if len(self._unlisted) >= _SHORTLIST_BATCH:
-                head.include(self._unlisted, self._workspace.scratch)
-                self._unlisted = []
         return step, draws, end.seconds_since(start) if self._timed else 0.0
 
     def _read_draw(self, lane: Lane, *, wide: bool) -> Draw:

@@ -8,7 +8,8 @@ next step.
 
 from bisect import insort_left, insort_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -93,6 +94,7 @@ class Scheduler:
         self._most_drafts = limits.width - 1
         self._free_slots = list(reversed(range(limits.lanes)))
         self._decode_is_due = False
+        self._leaving: list[Lane] | None = None  # a list while departures are held
         self._refused_at: int | None = None  # `copies_done` at the last try to admit, unless something else is new
 
     def add(self, job: Job) -> None:
@@ -161,6 +163,17 @@ class Scheduler:
                 self.remove(lane.job)
         return updates
 
+    @contextmanager
+    def holding_departures(self) -> Iterator[None]:
+        """Lanes that end meanwhile leave only afterwards, so that completing a step queues nothing on the device."""
+        self._leaving = leaving = []
+        try:
+            yield
+        finally:
+            self._leaving = None
+        for lane in leaving:
+            self._vacate(lane)
+
     def _pages_at(self, job: Job, known: int) -> int:
         """Enough for the widest round. The device stops a lane at its final length, but still runs its rows."""
         return pages_for(min(known, job.final_length) + self._most_drafts)
@@ -210,6 +223,9 @@ class Scheduler:
         insort_left(self.waiting, job, key=_PRIORITY)
 
     def _vacate(self, lane: Lane) -> None:
+        if self._leaving is not None:
+            self._leaving.append(lane)
+            return
         self._reuse.leave(lane)
         self._free_slots.append(lane.slot)
         self._refused_at = None
