@@ -166,7 +166,8 @@ class Scheduler:
     @contextmanager
     def holding_departures(self) -> Iterator[None]:
         """Lanes that end meanwhile leave only afterwards, so that completing a step queues nothing on the device."""
-        self._leaving = leaving = []
+        leaving: list[Lane] = []
+        self._leaving = leaving
         try:
             yield
         finally:
