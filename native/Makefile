@@ -35,8 +35,9 @@ architectures := $(sort $(patsubst 90,90a,$(patsubst 120,120a,$(architectures)))
 # The CPU kernels are compiled once for each instruction set. Keep the oldest first: of the copies of an inline
 # function the linker takes the first, which every caller must be able to run.
 instruction_sets := baseline $(if $(filter x86_64-%,$(shell $(CXX) -dumpmachine)),avx2 avx512)
-flags_avx2 := -mavx2 -mfma
-flags_avx512 := -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl
+# Every CPU with AVX2 also has F16C.
+flags_avx2 := -mavx2 -mfma -mf16c
+flags_avx512 := -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
 
 cpu_runtime := cpu/device.cpp cpu/memory.cpp cpu/queue.cpp cpu/thread_pool.cpp
 cpu_kernels := $(filter-out $(cpu_runtime),$(wildcard cpu/*.cpp))

@@ -2,7 +2,7 @@
 //
 // A matrix is a list of panels of 32 rows. A panel is its row scales, then its runs of columns. A run is one group, led
 // by its scales and any zeros, or in the formats that have no such groups, 128 columns. It has a block for every 16
-// columns. A block keeps the checkpoint's words or bytes of codes, transposed, so that a vector holds the same columns
+// columns. A block keeps the checkpoint's 32-bit words of codes, transposed, so that a vector holds the same columns
 // of adjacent rows. The matmul therefore reads one stream from front to back and never adds across lanes.
 #pragma once
 
@@ -34,30 +34,35 @@ struct Fp8GroupsBlock : Fp8Block {
   using Scale = float;
 };
 
-// The low bits of the codes come first, then any high bits, each as in NINFER_BY_ROWS.
+// Codes are in two's complement. `words` has their top 4 or 8 bits, and `last_bits` any others.
 template <int kCodeBits>
 struct IntegerBlock {
   using Scale = uint16_t;  // FP16
-  static constexpr int kBits = kCodeBits, kLowBits = kBits == 8 ? 8 : 4, kHighBits = kBits - kLowBits;
-  static constexpr int kLowBytes = kBlockColumns * kLowBits / 8;
+  static constexpr int kBits = kCodeBits, kWordBits = kBits == 8 ? 8 : 4, kLastBits = kBits - kWordBits;
 
-  uint8_t bytes[kBlockColumns * kBits / 8][kPanelRows];
+  uint32_t words[kBlockColumns * kWordBits / 32][kPanelRows];
 };
 
-// Writes a block's worth of codes, of 4 to 8 bits, as in NINFER_BY_ROWS.
+template <int kBits, class LastBits>
+struct SplitBlock : IntegerBlock<kBits> {
+  LastBits last_bits[kPanelRows];
+};
+
+// A block's worth of codes as in NINFER_BY_ROWS.
 template <int kBits>
-void join_codes(const uint32_t* codes, uint8_t* low, uint8_t* high) {
-  const auto join = [codes](int first_bit, int bits, uint8_t* bytes) {
-    for (int first = 0; first < kBlockColumns; first += 8 / bits) {
-      uint32_t byte = 0;
-      for (int i = 0; i < 8 / bits; i++) byte |= (codes[first + i] >> first_bit & ((1 << bits) - 1)) << i * bits;
-      *bytes++ = byte;
+struct JoinedCodes {
+  static constexpr int kLowBits = IntegerBlock<kBits>::kWordBits, kHighBits = kBits - kLowBits;
+
+  explicit JoinedCodes(const uint32_t (&codes)[kBlockColumns]) {
+    for (int i = 0; i < kBlockColumns; i++) {
+      words[i * kLowBits / 32] |= (codes[i] & ((1 << kLowBits) - 1)) << i * kLowBits % 32;
+      if constexpr (kHighBits > 0) high_bits |= codes[i] >> kLowBits << i * kHighBits;
     }
-  };
-  using Block = IntegerBlock<kBits>;
-  join(0, Block::kLowBits, low);
-  if constexpr (Block::kHighBits > 0) join(Block::kLowBits, Block::kHighBits, high);
-}
+  }
+
+  uint32_t words[kBlockColumns * kLowBits / 32] = {};
+  uint32_t high_bits = 0;
+};
 
 template <class Block>
 concept Grouped = requires { typename Block::Scale; };
@@ -73,8 +78,8 @@ auto with_block_type(int format, Body body) {
   if (format == NINFER_NVFP4) return body.template operator()<Nvfp4Block>();
   if (format == NINFER_FP8_GROUPS) return body.template operator()<Fp8GroupsBlock>();
   if (format == NINFER_INT4) return body.template operator()<IntegerBlock<4>>();
-  if (format == NINFER_INT5) return body.template operator()<IntegerBlock<5>>();
-  if (format == NINFER_INT6) return body.template operator()<IntegerBlock<6>>();
+  if (format == NINFER_INT5) return body.template operator()<SplitBlock<5, uint16_t>>();
+  if (format == NINFER_INT6) return body.template operator()<SplitBlock<6, uint32_t>>();
   return body.template operator()<IntegerBlock<8>>();
 }
 
@@ -82,8 +87,8 @@ template <class Block>
 struct Run {
   Block* blocks;
   int count;
-  void* scales = nullptr;    // [kPanelRows] of Block::Scale
-  uint8_t* zeros = nullptr;  // [kPanelRows], if the matrix has zeros
+  void* scales;    // [kPanelRows] of Block::Scale
+  uint8_t* zeros;  // [kPanelRows], if the matrix has zeros
 };
 
 template <class Block>
@@ -97,15 +102,15 @@ class Panel {
            matrix.inputs / kBlockColumns * sizeof(Block);
   }
 
-  // Calls body(run, its first column) for the runs up to column `end`, going on from where the last call stopped.
+  // Calls body(run, its first column).
   template <class Body>
-  void walk_to(int end, Body body) {
-    while (column_ < end) {
-      const int count = std::min(run_columns(matrix_), end - column_) / kBlockColumns;
-      Block* blocks = reinterpret_cast<Block*>(next_ + lead_bytes(matrix_));
-      body(Run<Block>{blocks, count, next_, matrix_.has_zeros ? next_ + scale_bytes() : nullptr}, column_);
-      next_ = reinterpret_cast<uint8_t*>(blocks + count);
-      column_ += count * kBlockColumns;
+  void for_each_run(Body body) const {
+    uint8_t* lead = reinterpret_cast<uint8_t*>(row_scales + kPanelRows);
+    for (int column = 0; column < matrix_.inputs; column += run_columns(matrix_)) {
+      const int count = std::min(run_columns(matrix_), matrix_.inputs - column) / kBlockColumns;
+      Block* blocks = reinterpret_cast<Block*>(lead + lead_bytes(matrix_));
+      body(Run<Block>{blocks, count, lead, matrix_.has_zeros ? lead + scale_bytes() : nullptr}, column);
+      lead = reinterpret_cast<uint8_t*>(blocks + count);
     }
   }
 
@@ -120,8 +125,6 @@ class Panel {
   static int run_columns(const NinferMatrix& matrix) { return matrix.group > 0 ? matrix.group : kLongestRun; }
 
   const NinferMatrix matrix_;
-  uint8_t* next_ = reinterpret_cast<uint8_t*>(row_scales + kPanelRows);
-  int column_ = 0;
 };
 
 inline int64_t panel_bytes(const NinferMatrix& matrix) {

@@ -1,11 +1,11 @@
 // y = epilogue(x * W^T) for any number of rows.
 //
 // Bound:    memory for a few rows, where each weight byte is read once and decoded in registers. Arithmetic for more,
-//           where a stretch of a panel is decoded once into the L1 cache and every tile of rows passes over it.
+//           where a run of a panel is decoded once into the L1 cache and every tile of rows passes over it.
 // Mapping:  a thread takes one panel and one band of rows. Lanes are outputs, and x is broadcast.
 // Layout:   W as in layout.h. x is first widened to FP32 in scratch, as [stretch, row, column].
-// Promise:  each sum runs over the columns in order, so a row's result depends neither on the other rows, nor on
-//           their number, nor on the threads.
+// Promise:  each run is summed over its columns in order, then scaled and added to the runs before it, so a row's
+//           result depends neither on the other rows, nor on their number, nor on the threads.
 #include <algorithm>
 
 #include "formats.h"
@@ -16,7 +16,6 @@ namespace ninfer::cpu::NINFER_ISA {
 namespace {
 
 constexpr int kStretchColumns = kLongestRun;
-constexpr int kFewRows = 4;
 constexpr int kTileRows = kRegisters * 3 / 8;  // with two vectors of sums each, they fill 3/4 of the registers
 constexpr int kBandRows = 192;
 
@@ -30,75 +29,92 @@ struct FloatBlock {
 
 Floats decode(const FloatBlock& block, int row, int column) { return load(&block.values[column][row]); }
 
+using NINFER_ISA::decode;
+
 // Keeps the memory bus busy while the core is decoding and multiplying.
 void prefetch_after(const void* start, int bytes) {
   constexpr int kDistanceBytes = 4096, kLineBytes = 64;
   for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(advance_bytes(start, kDistanceBytes + i));
 }
 
-// The main loop: adds the products of a run with kRows rows of x, from `first_column` on, to their sums.
+// The main loop: adds the products of `count` blocks with kRows rows of x to their sums.
 template <int kRows, class Block>
-[[gnu::flatten]] void multiply_tile(const Run<Block>& run, const Inputs* x, int first_column, Sums* sums) {
+[[gnu::flatten, gnu::noinline]] void multiply_tile(const Block* blocks, int count, const float* scales, const float* x,
+                                                   Sums* sums) {
   // Few rows need more vectors each to hide the latency of the additions.
   constexpr int kVectors = std::min(kRows <= 2 ? 4 : 2, kPanelRows / kLanes);
 #pragma GCC unroll 1
   for (int first = 0; first < kPanelRows; first += kVectors * kLanes) {
-    Decoder<Block> decoders[kVectors];
-    for (int v = 0; v < kVectors; v++) decoders[v] = {run, first + v * kLanes};
-    Floats tile[kRows][kVectors];
-    for (int r = 0; r < kRows; r++) {
-      for (int v = 0; v < kVectors; v++) tile[r][v] = load(&sums[r][first + v * kLanes]);
-    }
+    Floats tile[kRows][kVectors] = {};
 #pragma GCC unroll 1
-    for (int index = 0; index < run.count; index++) {
-      const Block& block = run.blocks[index];
-      if constexpr (!std::is_same_v<Block, FloatBlock>) prefetch_after(&block, sizeof block);
+    for (int index = 0; index < count; index++) {
+      if constexpr (!std::is_same_v<Block, FloatBlock>) prefetch_after(blocks + index, sizeof(Block));
 #pragma GCC unroll 16
       for (int column = 0; column < kBlockColumns; column++) {
-        for (int v = 0; v < kVectors; v++) {
-          const Floats weights = decoders[v](block, first + v * kLanes, column);
-          for (int r = 0; r < kRows; r++) tile[r][v] += weights * x[r][first_column + index * kBlockColumns + column];
+        Floats weights[kVectors];
+        for (int v = 0; v < kVectors; v++) weights[v] = decode(blocks[index], first + v * kLanes, column);
+        for (int r = 0; r < kRows; r++) {
+          const float input = x[r * kStretchColumns + index * kBlockColumns + column];
+          for (int v = 0; v < kVectors; v++) tile[r][v] += weights[v] * input;
         }
       }
     }
     for (int r = 0; r < kRows; r++) {
-      for (int v = 0; v < kVectors; v++) store(&sums[r][first + v * kLanes], tile[r][v]);
+      for (int v = 0, at = first; v < kVectors; v++, at += kLanes) {
+        store(sums[r] + at, load(sums[r] + at) + tile[r][v] * load(scales + at));
+      }
     }
   }
 }
 
 // Covers the rows with tiles of kRows, and what is left with a smaller one.
 template <int kRows, class Block>
-void multiply_rows(const Run<Block>& run, const Inputs* x, int first_column, Sums* sums, int rows) {
-  for (; rows >= kRows; rows -= kRows, x += kRows, sums += kRows) multiply_tile<kRows>(run, x, first_column, sums);
-  if constexpr (kRows > 1) multiply_rows<kRows - 1>(run, x, first_column, sums, rows);
+void multiply_rows(const Block* blocks, int count, const float* scales, const float* x, Sums* sums, int rows) {
+  for (; rows >= kRows; rows -= kRows, x += kRows * kStretchColumns, sums += kRows) {
+    multiply_tile<kRows>(blocks, count, scales, x, sums);
+  }
+  if constexpr (kRows > 1) multiply_rows<kRows - 1>(blocks, count, scales, x, sums, rows);
 }
 
 template <class Block>
-[[gnu::flatten]] void expand(const Run<Block> run, FloatBlock* __restrict expanded) {
+[[gnu::flatten]] void expand(const Block* __restrict blocks, int count, FloatBlock* __restrict expanded) {
+  for (int index = 0; index < count; index++) {
+    prefetch_after(blocks + index, sizeof(Block));
 #pragma GCC unroll 1
-  for (int row = 0; row < kPanelRows; row += kLanes) {
-    const Decoder decoder(run, row);
-    for (int index = 0; index < run.count; index++) {
-      if (row == 0) prefetch_after(run.blocks + index, sizeof(Block));
+    for (int row = 0; row < kPanelRows; row += kLanes) {
 #pragma GCC unroll 16
       for (int column = 0; column < kBlockColumns; column++) {
-        store(&expanded[index].values[column][row], decoder(run.blocks[index], row, column));
+        store(&expanded[index].values[column][row], decode(blocks[index], row, column));
       }
     }
   }
 }
 
-// The stretch is the panel's columns from `first` up to `end`.
+// An offset is the same in every column, so it meets the sum of x.
+void add_offsets(const float* offsets, int columns, const float* x, Sums* sums, int rows) {
+  for (int r = 0; r < rows; r++, x += kStretchColumns) {
+    Floats parts{};
+    for (int i = 0; i < columns; i += kLanes) parts += load(x + i);
+    const float total = sum_lanes(parts);
+    for (int i = 0; i < kPanelRows; i += kLanes) store(sums[r] + i, load(sums[r] + i) + load(offsets + i) * total);
+  }
+}
+
+// `x` is at the run's first column. Its rows are kStretchColumns apart.
 template <class Block>
-void multiply_stretch(Panel<Block>& panel, int first, int end, const Inputs* x, Sums* sums, int rows) {
-  FloatBlock expanded[kStretchColumns / kBlockColumns];
-  panel.walk_to(end, [&](const Run<Block>& run, int column) {
-    if constexpr (Grouped<Block>) prefetch_after(run.scales, 2 * kPanelRows * sizeof(typename Block::Scale));
-    if (rows <= kFewRows) return multiply_rows<kFewRows>(run, x, column - first, sums, rows);
-    expand(run, expanded + (column - first) / kBlockColumns);
-  });
-  if (rows > kFewRows) multiply_rows<kTileRows>(Run{expanded, (end - first) / kBlockColumns}, x, 0, sums, rows);
+void multiply_run(const Run<Block>& run, const float* x, Sums* sums, int rows) {
+  // Each count of rows is a copy of the unrolled decoder, and those that take longest to compile gain the least.
+  constexpr int kFewRows = kLanes < 8 || requires { run.blocks->last_bits; } ? 1 : 4;
+  if constexpr (Grouped<Block>) prefetch_after(run.scales, 2 * kPanelRows * sizeof(typename Block::Scale));
+  const Scaling scaling(run);
+  if (rows <= kFewRows) {
+    multiply_rows<kFewRows>(run.blocks, run.count, scaling.scales, x, sums, rows);
+  } else {
+    FloatBlock expanded[kLongestRun / kBlockColumns];
+    expand(run.blocks, run.count, expanded);
+    multiply_rows<kTileRows>(expanded, run.count, scaling.scales, x, sums, rows);
+  }
+  if (run.zeros) add_offsets(scaling.offsets, run.count * kBlockColumns, x, sums, rows);
 }
 
 int stretch_count(const NinferMatmul& op) { return ceil_div(op.weights[0].inputs, kStretchColumns); }
@@ -176,14 +192,13 @@ Item find_item(const NinferMatmul& op, int band, int panel) {
 
 template <class Block>
 void compute(const NinferMatmul& op, const Item& item, const Activations& activations) {
-  Panel<Block> panel(*item.matrix, item.panel);
-  const int inputs = item.matrix->inputs;
+  const Panel<Block> panel(*item.matrix, item.panel);
   alignas(Floats) Sums sums[kBandRows];
   std::memset(sums, 0, item.rows * sizeof(Sums));
-  const Inputs* x = activations.x + item.first_row;
-  for (int first = 0; first < inputs; first += kStretchColumns, x += op.rows) {
-    multiply_stretch(panel, first, std::min(first + kStretchColumns, inputs), x, sums, item.rows);
-  }
+  panel.for_each_run([&](const Run<Block>& run, unsigned first) {
+    const Inputs& x = activations.x[int64_t(first / kStretchColumns) * op.rows + item.first_row];
+    multiply_run(run, x + first % kStretchColumns, sums, item.rows);
+  });
   const int columns = std::min(kPanelRows, item.matrix->outputs - item.panel * kPanelRows);
   for (int r = 0; r < item.rows; r++) {
     const float factor = activations.factors[item.first_row + r];

@@ -60,6 +60,16 @@ inline Floats decode_fp16(Words codes) {
   return Floats(Words(Ints(fields) < 1 << 23 ? subnormal : normal) | codes >> 15 << 31);
 }
 
+inline Floats load_fp16(const uint16_t* source) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xFFFF, load_as<__m256i>(source));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(load_as<__m128i>(source));
+#else
+  return decode_fp16(load_widened(source));
+#endif
+}
+
 // To nearest even, saturating.
 inline Words encode_bf16(Floats values) {
   const Words bits = Words(clamp_magnitude(values, 0x1.FEp127f));

@@ -22,19 +22,23 @@ void pack_codes(const NinferSlab& slab, int64_t slab_row, int column, Block& blo
 template <Integer Block>
 void pack_codes(const NinferSlab& slab, int64_t slab_row, int column, Block& block, int row) {
   uint32_t codes[kBlockColumns];
-  for (int i = 0; i < kBlockColumns; i++) codes[i] = integer_code<Block::kBits>(slab, slab_row, column + i);
-  uint8_t bytes[std::size(Block{}.bytes)];
-  join_codes<Block::kBits>(codes, bytes, bytes + Block::kLowBytes);
-  for (size_t i = 0; i < sizeof bytes; i++) block.bytes[i][row] = bytes[i];
+  for (int i = 0; i < kBlockColumns; i++) {
+    const uint32_t code = integer_code<Block::kBits>(slab, slab_row, column + i) ^ 1 << (Block::kBits - 1);
+    // Rotated, so that the last bits take the place of the high ones.
+    codes[i] = (code >> Block::kLastBits | code << Block::kWordBits) & ((1 << Block::kBits) - 1);
+  }
+  const JoinedCodes<Block::kBits> joined(codes);
+  for (size_t i = 0; i < std::size(block.words); i++) block.words[i][row] = joined.words[i];
+  if constexpr (Block::kLastBits > 0) block.last_bits[row] = joined.high_bits;
 }
 
 template <class Block>
 void pack_row(const NinferPack& op, int64_t slab_row) {
   const NinferSlab slab = op.source;
   const int matrix_row = packed_row(op, slab_row), row = matrix_row % kPanelRows;
-  Panel<Block> panel(op.target, matrix_row / kPanelRows);
+  const Panel<Block> panel(op.target, matrix_row / kPanelRows);
   panel.row_scales[row] = slab.row_scales[slab_row];
-  panel.walk_to(slab.inputs, [&](const Run<Block>& run, int column) {
+  panel.for_each_run([&](const Run<Block>& run, int column) {
     if constexpr (Grouped<Block>) {
       using Scale = typename Block::Scale;
       const int64_t group = slab_row * groups_per_row(slab) + column / slab.group;

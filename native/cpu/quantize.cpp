@@ -96,15 +96,18 @@ typename Codes::Scale choose_scale(Group group, float row_scale, bool search) {
 // `first` is the group's place among the slab's elements.
 template <class Codes>
 void write_codes(const NinferSlab& slab, int64_t first, Group group, float step) {
-  using Block = IntegerBlock<Codes::kBits>;
   for (size_t at = 0; at < group.size(); at += kBlockColumns) {
     uint32_t codes[kBlockColumns];
     for (int i = 0; i < kBlockColumns; i += kLanes) {
       const Words encoded = codes_for<Codes>(load(&group[at + i]), step);
       std::memcpy(codes + i, &encoded, sizeof encoded);
     }
-    join_codes<Codes::kBits>(codes, static_cast<uint8_t*>(slab.codes) + (first + at) * Block::kLowBits / 8,
-                             slab.high_bits + (first + at) * Block::kHighBits / 8);
+    const JoinedCodes<Codes::kBits> joined(codes);
+    const int64_t index = (first + at) / kBlockColumns;
+    std::memcpy(advance_bytes(slab.codes, index * sizeof joined.words), joined.words, sizeof joined.words);
+    if constexpr (constexpr int kBytes = joined.kHighBits * kBlockColumns / 8; kBytes > 0) {
+      std::memcpy(slab.high_bits + index * kBytes, &joined.high_bits, kBytes);
+    }
   }
 }
 

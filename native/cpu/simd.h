@@ -49,6 +49,23 @@ Words load_widened(const Narrow* source) {
 #endif
 }
 
+inline Words load_widened(const uint32_t* source) { return load_as<Words>(source); }
+
+// One byte of each lane at the top, over zeros, in one instruction where there is one.
+inline Words raise_byte(Words words, int index) {
+#ifdef __AVX2__
+  static constexpr uint32_t kFirstBytes[] = {0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12, 0, 4, 8, 12};
+  const Words selectors = (load_as<Words>(kFirstBytes) + index) << 24 | 0x808080;
+#endif
+#if defined(__AVX512F__)
+  return Words(_mm512_shuffle_epi8(__m512i(words), __m512i(selectors)));
+#elif defined(__AVX2__)
+  return Words(_mm256_shuffle_epi8(__m256i(words), __m256i(selectors)));
+#else
+  return words << (24 - 8 * index) & 0xFF000000;
+#endif
+}
+
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats to_floats(Words integers) { return __builtin_convertvector(Ints(integers), Floats); }
 inline Floats load(const float* source) { return load_as<Floats>(source); }
