@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ninfer.backend import ops
-from ninfer.backend.memory import BF16
 from ninfer.backend.operands import Encoding, Format, Packing, Slab
 
 from .weights import E4M3_VALUES, FINITE_E4M3_CODES, empty_matrix

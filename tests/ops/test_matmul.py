@@ -240,6 +240,18 @@ def test_a_row_ignores_the_other_rows_under_a_short_group(rig, rng):
     check_row_among_nans(rig, rng, random_grouped("INT4-128z", 208, 2064).pack(rig), 17)
 
 
+@pytest.mark.parametrize("name", ["FP8_GROUPS", "INT4-32z", "INT5-64", "INT8-128"])
+def test_on_the_cpu_a_row_ignores_how_many_others_there_are(rig, rng, name):
+    if rig.device.is_gpu:
+        pytest.skip("a GPU's order of additions depends on the number of rows")
+    matrix, x = random_grouped(name, 72, 592, bf16_scales=False).pack(rig), rig.input(normal(rng, 29, 592))
+    outs = [rig.output((rows, 72), np.float32) for rows in (29, 1, 2, 3, 4, 5)]
+    for _ in rig.runs(lambda program: [ops.linear(program, x[: out.shape[0]], [matrix], out) for out in outs]):
+        whole, *parts = (out.download() for out in outs)
+        for part in parts:
+            assert_same_bits(f"the first {len(part)} rows", part, whole[: len(part)])
+
+
 @pytest.mark.parametrize("rows", [1, 24, 400])
 def test_each_matmul_of_a_chain_sees_the_last_ones_result(rig, rng, rows):
     """Ops share scratch, and the GPU starts one before the last has ended. Separate runs allow neither."""
