@@ -124,7 +124,8 @@ IDLE = Group("without effect", (
     Option("--media-live-capacity", "media.live_capacity", SIZE, notice=_NO_VISION,
            also=(Spelling("--media-live-mib", unit="MiB"),)),
     Option("--media-preprocess-threads", "media.preprocess_threads", COUNT.or_unset("auto"), notice=_NO_VISION),
-    Option("--context-cost-presets", "context_cache.cost_presets", FILE, notice="here: the cache has no cost presets"),
+    Option("--context-cost-presets", "context_cache.cost_presets", FILE.or_unset(""),
+           notice="here: the cache has no cost presets"),
     Option("--extra-state-slots", "context_cache.", COUNT, notice=_POOLED),
     Option("--device-state-slots", None, COUNT, notice=_POOLED),
     Option("--host-state-slots", None, COUNT, notice=_POOLED),
@@ -139,7 +140,7 @@ IDLE = Group("without effect", (
 ))
 
 GENERATION = Group("generation", resets=("default", "model"), options=(
-    Option("--chat-template", "model.", FILE.or_unset("model"), "a Jinja template in place of the model's own"),
+    Option("--chat-template", "model.", FILE.or_unset("model", ""), "a Jinja template in place of the model's own"),
     Option("--max-tokens", "generation.", COUNT, "the longest reply; otherwise up to the context limit",
            also=(Spelling("--max-new"), Spelling("--default-max-tokens"))),
     Option("--min-tokens", "generation.", COUNT, "the shortest reply"),
@@ -215,7 +216,7 @@ SERVER = Group("server", (
            "openai or open-responses", default="openai"),
     Option("--stats-interval", "logging.", TIME, notice="yet: no periodic statistics are logged",
            also=(Spelling("--log-stats-interval-ms", unit="ms"),)),
-    Option("--request-log-jsonl", "logging.request_jsonl", FILE, notice="yet: no request log is written"),
+    Option("--request-log-jsonl", "logging.request_jsonl", FILE.or_unset(""), notice="yet: no request log is written"),
 ))
 
 # fmt: on

@@ -14,6 +14,7 @@ from .option import Group, Option, Spelling
 from .values import SWITCH
 
 _HELP_LAYOUT = partial(argparse.HelpFormatter, max_help_position=34, width=106)
+_TAKEN = "--[taken]"  # stands in for a flag that has been read, so that argparse does not join its neighbours
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -39,6 +40,7 @@ class CommandParser(argparse.ArgumentParser):
             for spelling in _flags_of(option)
         }
         self._describe()
+        self.add_argument(_TAKEN, action="store_true", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
@@ -100,6 +102,7 @@ class CommandParser(argparse.ArgumentParser):
                 earlier = layer[option.name].value if option.name in layer else None
                 value = [*(earlier or ()), value]
             layer.put(Given(option, value, flag))
+            rest.append(_TAKEN)
         return layer, rest + words
 
     def _text(self, option: Option, spelling: Spelling, attached: str | None, words: list[str]) -> str:

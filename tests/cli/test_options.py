@@ -111,6 +111,7 @@ def test_the_way_to_wait_is_accepted(monkeypatch, capsys, mode, notices):
         "--no-cors=true",
         "--greedy=1",
         "--disk-cache=",
+        "--config=",
         "--port=65536",
         "--pending-timeout=1h",
         "--pending-timeout-ms=5s",
@@ -144,3 +145,8 @@ def test_the_model_may_stand_anywhere(words):
     model = "-m" if " -- " in words else "m"
     args = parse("serve", *words.replace("-m", model).split())
     assert (args.model, args.cors, args.port) == (model, True, 1)
+
+
+def test_a_flag_without_its_optional_value_does_not_take_the_model():
+    args = parse("perplexity", "--reference", "--kv-dtype", "fp8", "model")
+    assert (args.model, args.reference) == ("model", "")

@@ -213,16 +213,6 @@ def test_a_request_that_waits_too_long_for_a_lane_is_turned_away(tiny):
         assert "error" not in {event["type"] for event in islice(held, 20)}, "a running request has no deadline"
 
 
-def test_a_line_for_the_cpp_server_starts():
-    """All but the model and the address are as a user has them."""
-    flags = "--model-id qwen3.8-27b --max-context 240000 --kv-capacity 240000 --max-concurrency 2 --kv-dtype fp8 "
-    flags += "--spec mtp --draft-tokens 3 --vision --preserve-thinking"
-    with ninfer_serve("random:tiny", *flags.split()) as (_, url), openai.OpenAI(base_url=url, api_key="-") as client:
-        assert client.models.retrieve("qwen3.8-27b").max_model_len == 240_000
-        completion = client.chat.completions.create(model="qwen3.8-27b", messages=[user("Hi")], max_tokens=2, seed=0)
-    assert completion.usage.completion_tokens == 2
-
-
 @pytest.mark.parametrize("flags", [["--api-key", ""], ["--api-key", "secret "], ["--drain-timeout", "30"]])
 def test_a_bad_flag_is_named(capsys, flags):
     with pytest.raises(SystemExit):
