@@ -21,12 +21,16 @@ _COLDEST = 1e-5  # dividing logits by less could overflow, and the draw is the b
 
 class ModelDefaults:
     def __init__(self, config: Mapping[str, Any], files: TextFiles) -> None:
-        text_config = config.get("text_config", config)
+        text_config = config.get("text_config") or config
+        if not isinstance(text_config, Mapping):
+            raise ModelError("config.json: text_config must be an object")
         self._thinking, self._direct = _presets(text_config, files)
         end_of_turn = files.tokenizer.id_of(files.special_tokens.get("eos_token", ""))
         declared = [end_of_turn, *(place.get("eos_token_id") for place in (files.generation, config, text_config))]
-        tokens = (token for entry in declared for token in (entry if isinstance(entry, list) else [entry]))
-        self.stop_tokens = frozenset(token for token in tokens if isinstance(token, int))
+        tokens = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
+        if odd := [token for token in tokens if token is not None and type(token) is not int]:
+            raise ModelError(f"eos_token_id in the model's configs must be whole numbers, not {odd[0]!r:.40}")
+        self.stop_tokens = frozenset(token for token in tokens if token is not None)
 
     def sampling(self, options: ChatOptions, *, thinking: bool) -> Sampling:
         chosen = options.over(self._thinking if thinking else self._direct)
@@ -54,7 +58,7 @@ def _presets(config: Mapping[str, Any], files: TextFiles) -> tuple[ChatOptions, 
         # 3.5, 3.6 and 3.8 share one config. Their templates differ: preserve_thinking arrived with 3.6.
         if dense and "preserve_thinking" in (files.template or ""):
             return thinking, _QWEN_DIRECT
-        small = dense and config.get("hidden_size", 0) <= _WIDEST_SMALL_QWEN
+        small = dense and config.get("hidden_size", 0) in range(_WIDEST_SMALL_QWEN + 1)
         return replace(thinking, presence_penalty=1.5), _SMALL_QWEN_DIRECT if small else _QWEN_DIRECT
     if own.temperature is None and not files.generation.get("do_sample"):
         own = replace(own, temperature=0.0)  # as in transformers

@@ -76,7 +76,7 @@ def _build(kind: Kind, parts: Parts, target: Decoder) -> "DFlash":
     layers: list[Layer] = []
     for index, layer_type in enumerate(parts.layer_types("full_attention", "sliding_attention")):
         block = f"layers.{index}"
-        layers += [_attention(parts, block, sliding=layer_type == "sliding_attention"), parts.mlp(block)]
+        layers += [_attention(parts, block, target, sliding=layer_type == "sliding_attention"), parts.mlp(block)]
     taps = config.get("target_layer_ids")
     return DFlash(
         kind,
@@ -93,13 +93,13 @@ def _build(kind: Kind, parts: Parts, target: Decoder) -> "DFlash":
     )
 
 
-def _attention(parts: Parts, block: str, *, sliding: bool) -> Attention:
+def _attention(parts: Parts, block: str, target: Decoder, *, sliding: bool) -> Attention:
     layer = parts.attention(block, head_norms=True, queries_apart=True)
     # Unless the config says otherwise, sliding layers are causal and full ones are not, as in the authors' package.
     heads = replace(layer.heads, bidirectional=not parts.config.choice("is_causal", sliding, not sliding))
     if sliding:
         parts.config.choice("use_sliding_window", True)
-        window = parts.config.size("sliding_window")
+        window = min(parts.config.size("sliding_window"), target.max_positions + MAX_WIDTH)
         heads = replace(heads, window=window, ring_pages=-(-(window + 2 * MAX_WIDTH) // PAGE_TOKENS))
     return replace(layer, heads=heads)
 

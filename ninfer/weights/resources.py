@@ -6,6 +6,7 @@ from typing import Protocol
 
 from ..errors import ModelError
 from .artifact.container import Artifact
+from .files import file_in, refuse_impostor
 
 
 class Resources(Protocol):
@@ -22,11 +23,13 @@ class _InFolder:
 
     def read(self, name: str) -> bytes | None:
         try:
-            return (self.folder / name).read_bytes()
+            content = file_in(self.folder, name).read_bytes()
         except FileNotFoundError:
             return None
         except OSError as error:
             raise ModelError(f"cannot read {self.place_of(name)}: {error.strerror}") from error
+        refuse_impostor(self.folder / name, content)
+        return content
 
     def place_of(self, name: str) -> str:
         return str(self.folder / name)

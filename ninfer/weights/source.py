@@ -15,7 +15,7 @@ from .artifact import configs
 from .artifact.checkpoint import ArtifactCheckpoint
 from .artifact.container import SUFFIX, Artifact
 from .checkpoint import Checkpoint, StoredCheckpoint
-from .files import INDEX, SINGLE_FILE, map_tensors, read_json, shard_names
+from .files import INDEX, SINGLE_FILE, file_in, map_tensors, read_json, shard_names
 from .fingerprint import describe_files
 from .random_drafter import RandomDrafterCheckpoint, drafter_config
 from .random_model import RandomCheckpoint
@@ -109,7 +109,8 @@ def random_drafter(target: Source, kind: str) -> Source:
 def _open_folder(folder: Path) -> Source:
     if name := _artifact_among((path.name for path in folder.glob("*")), f"{folder}/"):
         return _of_artifact(Artifact.open(folder / name))
-    return Source(folder.name, read_json(folder / "config.json"), folder, lambda: StoredCheckpoint(map_tensors(folder)))
+    config = read_json(file_in(folder, "config.json"))
+    return Source(folder.name, config, folder, lambda: StoredCheckpoint(map_tensors(folder), config))
 
 
 def _open_hub(repository: str, file: str | None) -> Source:
@@ -120,12 +121,13 @@ def _open_hub(repository: str, file: str | None) -> Source:
     folder = hub.fetch_descriptions(repository)
     if name := _artifact_among(hub.file_names(repository, folder), f"{repository}:"):
         return _of_artifact(hub.fetch_artifact(repository, name))
+    config = read_json(file_in(folder, "config.json"))
 
     def open_checkpoint() -> Checkpoint:
         hub.fetch_weights(repository, folder)
-        return StoredCheckpoint(map_tensors(folder))
+        return StoredCheckpoint(map_tensors(folder), config)
 
-    return Source(repository.partition("/")[2], read_json(folder / "config.json"), folder, open_checkpoint)
+    return Source(repository.partition("/")[2], config, folder, open_checkpoint)
 
 
 def _artifact_among(files: Iterable[str], prefix: str) -> str | None:

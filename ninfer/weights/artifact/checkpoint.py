@@ -46,9 +46,14 @@ class ArtifactCheckpoint:
 
     def array(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         if name.endswith("conv1d.weight"):
-            return self._values(name, (shape[-1], shape[0])).T.reshape(shape)
-        flattened = (shape[0], math.prod(shape[1:])) if name.endswith("patch_embed.proj.weight") else shape
-        return self._values(name, flattened).reshape(shape)
+            values = self._values(name, (shape[-1], shape[0])).T
+        elif name.endswith("patch_embed.proj.weight"):
+            values = self._values(name, (shape[0], math.prod(shape[1:])))
+        else:
+            values = self._values(name, shape)
+        if not np.isfinite(values).all():
+            raise ModelError(f"{self._artifact.place_of(name)} has a value that is not a finite number")
+        return values.reshape(shape)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Stacked:
         return self._matrix(module if module in self._tensors else f"{module}.weight", outputs, inputs)

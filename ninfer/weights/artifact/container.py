@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...errors import ModelError
+from ..files import file_in, refuse_impostor
 from . import version2
 from .directory import Directory, Object, parse_directory, parse_json
 from .layouts import PAGE, round_up
@@ -26,11 +27,6 @@ _PART_MAGIC = b"NINPRT\0\3"
 _HEADER_BYTES = {2: 16, 3: 32}
 _LONGEST_DIRECTORY = 100 << 20  # the largest published one has 7 MB
 _LARGEST_RESOURCE = 256 << 20
-_OTHER_FILES = {
-    _PART_MAGIC[:6]: f"is a continuation of an artifact; give the first file, whose name ends in {SUFFIX}",
-    b"version https://git-lfs": "is a Git LFS pointer, and not the file itself; fetch it with `git lfs pull`",
-    b"GGUF": f"is a GGUF file, which NInfer cannot read; use the model's safetensors checkpoint or a {SUFFIX} file",
-}
 
 
 @dataclass(frozen=True)
@@ -115,7 +111,7 @@ class Payload:
     def _map(self, index: int) -> NDArray[np.uint8]:
         artifact, count = self.artifact, self._starts[index + 1] - self._starts[index]
         path, start = artifact.paths[index], PAGE if index else artifact.payload_start
-        if index and not os.path.exists(path):
+        if index and not os.path.exists(file_in(path.parent, path.name)):
             raise ModelError(
                 f"{path} is missing: it is file {index + 1} of the {len(artifact.paths)} of {artifact.path}"
             )
@@ -128,7 +124,7 @@ class Payload:
 
     def _check_continuation(self, path: Path, index: int, header: bytes) -> None:
         if not header.startswith(_PART_MAGIC):
-            raise ModelError(f"{path} {_what_else(header, 'is not a continuation of an artifact')}")
+            raise _wrong_file(path, header, "not a continuation of an artifact")
         _require_size(path, len(header), _HEADER_BYTES[3], exactly=False)
         if header[16:] != self.artifact.id:
             raise ModelError(f"{path} belongs to another artifact than {self.artifact.path}; download them together")
@@ -150,7 +146,7 @@ def _opened(path: Path) -> Iterator[tuple[BinaryIO, int]]:
 def _version(path: Path, header: bytes) -> int:
     if not header.startswith(_ENTRY_MAGIC) or header == _ENTRY_MAGIC:
         advice = f"give a {SUFFIX} file, or the folder that holds config.json and the safetensors files"
-        raise ModelError(f"{path} {_what_else(header, f'is a file, but not an artifact; {advice}')}")
+        raise _wrong_file(path, header, f"a file, but not an artifact; {advice}")
     version = header[len(_ENTRY_MAGIC)]
     if version not in _HEADER_BYTES:
         advice = "download a current file" if version < min(_HEADER_BYTES) else "it may need a newer NInfer"
@@ -158,10 +154,13 @@ def _version(path: Path, header: bytes) -> int:
     return version
 
 
-def _what_else(header: bytes, otherwise: str) -> str:
+def _wrong_file(path: Path, header: bytes, otherwise: str) -> ModelError:
+    refuse_impostor(path, header)
     if _ENTRY_MAGIC.startswith(header) or _PART_MAGIC.startswith(header):
-        return "is truncated" if header else "is empty"
-    return next((what for magic, what in _OTHER_FILES.items() if header.startswith(magic)), otherwise)
+        return ModelError(f"{path} is {'truncated' if header else 'empty'}")
+    if header.startswith(_PART_MAGIC):
+        return ModelError(f"{path} is a continuation of an artifact; give the first file, whose name ends in {SUFFIX}")
+    return ModelError(f"{path} is {otherwise}")
 
 
 def _require_size(path: Path, size: int, needed: int, *, exactly: bool) -> None:

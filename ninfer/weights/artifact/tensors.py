@@ -28,7 +28,7 @@ def plain_values(payload: Payload, part: Part) -> NDArray[Any]:
 
 
 def runs_of(payload: Payload, part: Part, inputs: int, name: str) -> list[Run]:
-    """One run, unless a file ends among the rows. Then the few rows around the seam are a copy, and a run of their own."""
+    """One run, unless a file ends among the rows. Then the few rows at the seam are copied, as a run of their own."""
     matrix = _PartRows(payload, part, inputs, name)
     rows = (part.end - part.begin) // inputs
     cuts = {0, rows}

@@ -1,4 +1,4 @@
-"""Version 2 has the same tensor bytes but no configs and no bindings. Those follow from the model's id and the names."""
+"""Version 2 has the same tensor bytes but no configs and no bindings. They follow from the model id and the names."""
 
 import math
 import re

@@ -116,6 +116,7 @@ def write_version_2(path, directory, payload, model_id):
 
 def write_file(path, header, payload, payload_bytes):
     start = up(len(header), 4096)
+    path.unlink(missing_ok=True)  # some file systems flush a file that is overwritten
     path.write_bytes(header.ljust(start, b"\0") + payload)
     os.truncate(path, start + payload_bytes)
 
