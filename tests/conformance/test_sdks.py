@@ -61,6 +61,8 @@ def test_digits_stay_a_string_where_the_schema_says_so(chat):
 
 
 def test_choice_none_keeps_a_model_that_would_call_from_calling(chat):
+    # Kept from its call, the model rambles, and rounding decides whether it ever ends.
+    chat.extensions["stop"] = chat.extensions["stop_sequences"] = ["Paris", "."]
     turn = chat.say(TWO_CITIES, Wishes(TOOLS, choice="none"))
     assert turn.calls == []
     assert turn.text
