@@ -16,7 +16,7 @@ DEPENDENCIES = [
     "Jinja2>=3.1.6",
     "liburing>=2026.3.30; sys_platform == 'linux'",
     "llguidance>=1.9,<2",
-    "ml_dtypes>=0.5",
+    "ml_dtypes>=0.5,!=0.7.0",  # that release takes over a second to import
     "numpy>=2.0",
     "orjson>=3.10",
     "tokenizers>=0.23,<1",
