@@ -267,3 +267,11 @@ def test_the_trained_model_keeps_its_answers_and_its_mtp(test_data, tmp_path, ba
             reply = engine.chat(case["messages"], tools=case["tools"], enable_thinking=thinking, temperature=0)
             assert list(reply.output_ids) == case["output_ids"]
             assert reply.draft_n_accepted > len(case["output_ids"]) / 2
+
+
+def test_a_terminal_gets_a_progress_bar(llama, tmp_path, capsys, monkeypatch):
+    converted(llama, "int4", tmp_path / "quiet")
+    assert "Converting" not in capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    converted(llama, "int4", tmp_path / "shown")
+    assert "Converting:   0%" in capsys.readouterr().err
