@@ -2,8 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Self
 
@@ -19,8 +19,9 @@ from ..backend.operands import INTERLEAVE_ROWS, NVFP4_GROUP, Encoding, Format, M
 from ..errors import ModelError
 from .checkpoint import Checkpoint
 from .matrices import NEVER_QUANTIZED, MatrixSource, Quantized, Run, Stacked
+from .read_ahead import ahead
 from .staging import Staging
-from .stored import Decoded, Recoded, Stored, common_encoding
+from .stored import Decoded, OnHost, Recoded, Stored, common_encoding
 
 STAGING_BYTES = 32 << 20
 _MOST_JOINED: int = constants.NINFER_MAX_JOINED
@@ -144,10 +145,9 @@ class Loader:
             tensor.upload(values)
         total = sum(part.run.rows * part.target.inputs for part in self._parts)
         with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
-            for part in self._parts:
-                for first, last in _slabs(part, staging):
-                    _load_slab(part, Staging(staging), first, last)
-                    bar.update((last - first) * part.target.inputs)
+            for slab in ahead(_prepared, (slab for part in self._parts for slab in _slabs(part, staging))):
+                _load_slab(slab, Staging(staging))
+                bar.update(slab.run.rows * slab.target.inputs)
             self.arena.device.synchronize()
         del self._constants, self._parts, self.checkpoint
 
@@ -200,20 +200,39 @@ def _alike(runs: Sequence[Run]) -> Sequence[Run]:
 
 def fill_rows(target: Matrix, first_row: int, source: MatrixSource, rows: int, staging: Tensor) -> None:
     """Queues the replacement of some rows of a matrix that is already allocated."""
-    part = _Part(Run(source, 0, rows), target, first_row)
-    for first, last in _slabs(part, staging):
-        _load_slab(part, Staging(staging), first, last)
+    for slab in _slabs(_Part(Run(source, 0, rows), target, first_row), staging):
+        _load_slab(slab, Staging(staging))
 
 
-def _slabs(part: _Part, staging: Tensor) -> list[tuple[int, int]]:
-    """As rows of the source."""
-    fitting = Staging.rows_within(min(staging.nbytes, STAGING_BYTES), part.target.inputs)
-    slab_rows, run = fitting // INTERLEAVE_ROWS * INTERLEAVE_ROWS, part.run
-    return [(first, min(first + slab_rows, run.last)) for first in range(run.first, run.last, slab_rows)]
+def _slabs(part: _Part, staging: Tensor) -> Iterator[_Part]:
+    """Pieces that fit the staging area."""
+    (source, first, last), room = part.run, min(staging.nbytes, STAGING_BYTES)
+    if isinstance(source, Stored):  # its scales and zeros take less than a bit for each weight
+        fitting = Staging.rows_within(room, part.target.inputs, source.format.bits + 1)
+    else:
+        fitting = Staging.rows_within(room, part.target.inputs)
+    rows = fitting // INTERLEAVE_ROWS * INTERLEAVE_ROWS
+    if rows <= 0:
+        raise ModelError(f"a matrix has {part.target.inputs:,} inputs, which is more than NInfer can load")
+    for start in range(first, last, rows):
+        first_row = part.first_row + (start - first) * (2 if part.interleaved else 1)
+        yield replace(part, run=Run(source, start, min(start + rows, last)), first_row=first_row)
 
 
-def _load_slab(part: _Part, staging: Staging, first: int, last: int) -> None:
-    slab = part.run.source.stage(staging, first, last)
-    first_row = part.first_row + (first - part.run.first) * (2 if part.interleaved else 1)
-    ops.pack(staging.program, slab, part.target, first_row, interleaved=part.interleaved)
+def _prepared(slab: _Part) -> _Part:
+    """With the host's work done."""
+    source, first, last = slab.run
+    if isinstance(source, OnHost):
+        source = source.excerpt(first, last)
+    elif isinstance(source, Quantized) and isinstance(source.source, OnHost):
+        source = replace(source, source=source.source.excerpt(first, last))
+    else:
+        return slab
+    return replace(slab, run=Run(source, 0, last - first))
+
+
+def _load_slab(slab: _Part, staging: Staging) -> None:
+    source, first, last = slab.run
+    staged = source.stage(staging, first, last)
+    ops.pack(staging.program, staged, slab.target, slab.first_row, interleaved=slab.interleaved)
     staging.program.finish().run()

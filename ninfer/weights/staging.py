@@ -15,9 +15,9 @@ class Staging:
         self._used = 0
 
     @staticmethod
-    def rows_within(nbytes: int, inputs: int) -> int:
-        """The worst case is rows gathered in FP32 and BF16, beside their 8-bit form."""
-        return (nbytes - 14 * ALIGNMENT) // (8 * inputs + 32)
+    def rows_within(nbytes: int, inputs: int, bits: int = 64) -> int:
+        """With `bits` for each weight. The worst case is rows gathered in FP32 and BF16, beside their 8-bit form."""
+        return (nbytes - 14 * ALIGNMENT) // (bits * inputs // 8 + 32)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         tensor = self._memory.view(shape, dtype, self._used)

@@ -1,5 +1,6 @@
 """Matrices as files hold them, in any format."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from ..backend.memory import BF16
 from ..backend.operands import NVFP4_GROUP, Encoding, Format, Packing, Slab
 from ..errors import ModelError
 from .packing import AWQ_ORDER, unpack_fields
+from .read_ahead import resident
 from .staging import Staging
 
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -36,7 +38,41 @@ Rows = NDArray[Any] | LazyRows
 
 
 @dataclass(frozen=True)
-class Stored:
+class Excerpt:
+    """A slab on the host: checked, and with nothing left to do but to copy it."""
+
+    encoding: Encoding
+    codes: NDArray[Any]
+    row_scales: NDArray[np.float32]
+    group_scales: NDArray[Any] | None = None
+    high_bits: NDArray[np.uint8] | None = None
+    zeros: NDArray[np.uint8] | None = None
+    packing: Packing = Packing.BY_ROWS
+
+    def stage(self, staging: Staging, first: int, last: int) -> Slab:
+        assert (first, last) == (0, len(self.row_scales)), "an excerpt is staged whole"
+        codes, row_scales = staging.upload(self.codes), staging.upload(self.row_scales)
+        scales, high_bits, zeros = (
+            None if array is None else staging.upload(array)
+            for array in (self.group_scales, self.high_bits, self.zeros)
+        )
+        return Slab(
+            self.encoding.format, codes, row_scales, scales, self.encoding.group, high_bits, zeros, self.packing
+        )
+
+
+class OnHost(ABC):
+    """A source whose slabs any thread can prepare."""
+
+    @abstractmethod
+    def excerpt(self, first: int, last: int) -> Excerpt: ...
+
+    def stage(self, staging: Staging, first: int, last: int) -> Slab:
+        return self.excerpt(first, last).stage(staging, 0, last - first)
+
+
+@dataclass(frozen=True)
+class Stored(OnHost):
     """The arrays are those of a NinferSlab, and need not be contiguous. Their values are checked as they are read.
 
     `codes` has two dimensions and any type, but for BF16 a floating one, which is rounded. The `group_scales` of
@@ -108,21 +144,20 @@ class Stored:
             raise ModelError(f"{self.name} has a zero point outside 0 to {most}")
         return zeros.astype(np.uint8, copy=False)
 
-    def stage(self, staging: Staging, first: int, last: int) -> Slab:
+    def excerpt(self, first: int, last: int) -> Excerpt:
         row_scales, group_scales = self._row_scales(first, last), None
         if self.group_scales is not None:
             scales = self._group_scales(first, last)
             if self.format.has_integer_codes and scales.dtype != np.float16:
                 scales, row_scales = _within_fp16(scales, row_scales)
-            group_scales = staging.upload(scales, np.float32 if self.format is Format.FP8_GROUPS else None)
-        return Slab(
-            self.format,
-            staging.upload(self.packed_rows(first, last), BF16 if self.format is Format.BF16 else None),
-            staging.upload(row_scales, np.float32),
+            group_scales = resident(scales, self.encoding.scale_type)
+        return Excerpt(
+            self.encoding,
+            resident(self.packed_rows(first, last), BF16 if self.format is Format.BF16 else None),
+            resident(row_scales, np.float32),
             group_scales,
-            self.group,
-            None if self.high_bits is None else staging.upload(self.high_bits[first:last]),
-            None if self.zeros is None else staging.upload(self.zeros_of(first, last)),
+            None if self.high_bits is None else resident(self.high_bits[first:last]),
+            None if self.zeros is None else resident(self.zeros_of(first, last)),
             self.packing,
         )
 
@@ -183,7 +218,7 @@ def common_encoding(encodings: Iterable[Encoding]) -> Encoding:
 
 
 @dataclass(frozen=True)
-class Recoded:
+class Recoded(OnHost):
     """A stored matrix in the `common_encoding` of the rows that it must share a matrix with.
 
     No weight changes, except that BF16 rounds a code times its group's scale, as kernels may in any case.
@@ -192,8 +227,8 @@ class Recoded:
     source: Stored
     encoding: Encoding
 
-    def stage(self, staging: Staging, first: int, last: int) -> Slab:
-        return self._recoded(first, last).stage(staging, 0, last - first)
+    def excerpt(self, first: int, last: int) -> Excerpt:
+        return self._recoded(first, last).excerpt(0, last - first)
 
     def _recoded(self, first: int, last: int) -> Stored:
         source, format, rows = self.source, self.encoding.format, slice(first, last)
@@ -219,12 +254,11 @@ class Recoded:
 
 
 @dataclass(frozen=True)
-class Decoded:
+class Decoded(OnHost):
     """A stored matrix's weights, rounded to BF16 on the host, for quantizing them afresh."""
 
     source: Stored
     encoding = Encoding(Format.BF16)
 
-    def stage(self, staging: Staging, first: int, last: int) -> Slab:
-        ones = np.ones(last - first, np.float32)
-        return Slab(Format.BF16, staging.upload(self.source.decode(first, last), BF16), staging.upload(ones))
+    def excerpt(self, first: int, last: int) -> Excerpt:
+        return Excerpt(self.encoding, self.source.decode(first, last).astype(BF16), np.ones(last - first, np.float32))
