@@ -275,3 +275,28 @@ def test_a_terminal_gets_a_progress_bar(llama, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     converted(llama, "int4", tmp_path / "shown")
     assert "Converting:   0%" in capsys.readouterr().err
+
+
+def test_gptq_and_block_fp8_sources(llama, tmp_path):
+    torch.manual_seed(0)
+    codes, scales = torch.randint(16, (160, 192)), (torch.rand(160, 3) + 0.5).half()
+    blocks, block_scales = torch.randn(192, 160).to(torch.float8_e4m3fn), torch.rand(2, 2) + 0.5
+
+    def edit(tensors):
+        del tensors[f"{UP}.weight"]
+        tensors[f"{UP}.qweight"] = (codes.view(160, -1, 8) << torch.arange(0, 32, 4)).sum(2).T.contiguous().int()
+        tensors[f"{UP}.qzeros"] = torch.full((3, 160 // 8), 0x55555555, dtype=torch.int32)  # one less than they mean
+        tensors[f"{UP}.scales"] = scales.T.contiguous()
+        tensors |= {f"{DOWN}.weight": blocks, f"{DOWN}.weight_scale_inv": block_scales}
+
+    source = edited(llama, tmp_path / "source", edit)
+    declared = {"quant_method": "gptq", "bits": 4, "group_size": 64}
+    (source / "config.json").write_text(json.dumps(LLAMA | {"quantization_config": declared}))
+    out = converted(source, "int8", tmp_path / "out")
+    originals = {
+        UP: (codes - 6) * scales.float().repeat_interleave(64, 1),
+        DOWN: blocks.float() * block_scales.kron(torch.ones(128, 128))[:192, :160],
+    }
+    values = decoded(out, {module: tuple(matrix.shape) for module, matrix in originals.items()})
+    assert max(relative_errors(values, originals).values()) < MOST_ERROR["int8"]
+    assert config_of(out)["quantization_config"]["quant_method"] == "compressed-tensors"
