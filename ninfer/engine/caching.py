@@ -103,4 +103,7 @@ def _identity(source: Source, options: EngineOptions, workspace: Workspace) -> b
         "page": workspace.pages.parts,
         "state": [size for _, size in workspace.settled_parts],
     }
+    # Absent unless they are set, so that caches from before these options stay valid. A head may be the embedding too.
+    tables = {"quantize_embedding": options.quantize_embedding, "quantize_head": options.quantize_head}
+    identity |= {name: format for name, format in tables.items() if format}
     return json.dumps(identity).encode()

@@ -40,6 +40,7 @@ class Plan:
     buffers: int
     drafts: str  # the strategy, in words
     reuses: bool  # whether there is a prefix cache
+    host_weights: int = 0  # an embedding in host memory, which `total` leaves out
 
     @property
     def total(self) -> int:
@@ -48,6 +49,8 @@ class Plan:
     def describe(self) -> list[str]:
         limits = self.limits
         formats = ", ".join(f"{size_text(n)} {format.name}" for format, n in sorted(self.weights_by_format.items()))
+        if self.host_weights:
+            formats += f"; the embedding's {size_text(self.host_weights)} are in host memory"
         rows = [
             ("weights", self.weights, formats),
             ("KV cache", self.kv, f"{limits.pages * PAGE_TOKENS:,} tokens, at most {limits.context:,} a request"),
@@ -71,7 +74,7 @@ def plan_memory(
 ) -> tuple[Plan, Workspace]:
     """The most that the options ask for and the memory allows. Raises DeviceError if not even the least fits."""
     device, weights = loader.arena.device, loader.arena.nbytes
-    usable = _usable_bytes(device, options)
+    usable = _usable_bytes(device, options, loader.host_arena.nbytes)
     speculation, overhang = strategy.speculation, strategy.speculation.width - 1
     layout = lay_out_state(model, speculation)
     block_bytes, state = layout.pages.block_bytes, options.max_concurrency * layout.slots.block_bytes
@@ -98,7 +101,7 @@ def plan_memory(
         raise DeviceError(
             f"the model does not fit on {device.name}: it needs {size_text(usable - spare)} and "
             f"{size_text(max(usable, 0))} is usable, {size_text(-spare)} too little; "
-            f"try {', '.join(_remedies(loader, options))}"
+            f"try {', '.join(_remedies(model, loader, options))}"
         )
 
     blocks = fewest_blocks + (0 if options.context_capacity else spare // max(block_bytes, 1))
@@ -118,12 +121,13 @@ def plan_memory(
     sizes = pages * block_bytes, state, cache_blocks * block_bytes
     buffers = workspace.arena.nbytes - sum(sizes)
     formats = dict(loader.bytes_by_format)
-    return Plan(limits, weights, formats, model.streamed_bytes, *sizes, buffers, strategy.describe(), reuses), workspace
+    plan = Plan(limits, weights, formats, model.streamed_bytes, *sizes, buffers, strategy.describe(), reuses)
+    return replace(plan, host_weights=loader.host_arena.nbytes), workspace
 
 
-def _usable_bytes(device: Device, options: EngineOptions) -> int:
+def _usable_bytes(device: Device, options: EngineOptions, host_weights: int) -> int:
     free = device.free_bytes()
-    usable = free - options.memory_headroom
+    usable = free - options.memory_headroom - (0 if device.is_gpu else host_weights)
     if options.vram_budget is not None:
         # The driver does not say how much of the memory in use is this process's context, and how much is others'.
         context = min(device.total_bytes - free, _LARGEST_CUDA_CONTEXT) if device.is_gpu else 0
@@ -169,10 +173,14 @@ def _wished_cache_blocks(options: EngineOptions, context: int, pages: int, check
     return pages_for(max(_CACHED_CONTEXTS * context, _LEAST_CACHED_TOKENS)) + checkpoints * checkpoint_blocks
 
 
-def _remedies(loader: Loader, options: EngineOptions) -> list[str]:
+def _remedies(model: Decoder, loader: Loader, options: EngineOptions) -> list[str]:
     mostly_bf16 = loader.bytes_by_format[Format.BF16] > loader.arena.nbytes / 2
+    movable = model.embedding is not model.head and not loader.host_arena.nbytes
     helps = {
-        "--quantize nvfp4": options.quantize == "fp8" or (mostly_bf16 and options.quantize is None),
+        "--quantize nvfp4 or int4": options.quantize in ("fp8", "int8") or (mostly_bf16 and options.quantize is None),
+        "--quantize-head int4": model.head.format.bits > Format.INT4.bits,
+        "--embedding-memory host": movable,
+        "--quantize-embedding int8": movable and model.embedding.format is Format.BF16,
         "--spec none": options.spec not in ("auto", "none"),
         "a smaller --max-context": True,
         "a smaller --kv-capacity": options.kv_capacity is not None,

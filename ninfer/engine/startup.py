@@ -1,6 +1,7 @@
 """From options and a source to a loaded model: choose the device, plan, and only then allocate."""
 
 import logging
+from itertools import product
 
 from ..backend.device import Device, cuda_device_count
 from ..backend.operands import Format
@@ -10,7 +11,8 @@ from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.formats import StateFormats
 from ..models.rope import with_yarn
-from ..weights.loader import Loader
+from ..weights.loader import Loader, Tables
+from ..weights.scheme import Scheme
 from ..weights.source import Source
 from .options import EngineOptions
 from .plan import Plan, plan_memory
@@ -62,29 +64,42 @@ def _plan_model(
     if options.yarn_factor is not None:
         config = with_yarn(config, options.yarn_factor)
     build, drafter = builder_for(config), open_drafter(source, options)
+    Scheme.of(source.config)  # refuses an unknown one before the download
     checkpoint = source.open_checkpoint()
     formats = StateFormats.named(options.kv_dtype, options.linear_state_dtype)
 
-    def lay_out() -> tuple[Loader, Decoder]:
-        loader = Loader(device, checkpoint, Format[options.quantize.upper()] if options.quantize else None)
+    def lay_out(on_host: bool) -> tuple[Loader, Decoder]:
+        tables = Tables(_format(options.quantize_embedding), _format(options.quantize_head), on_host)
+        loader = Loader(device, checkpoint, _format(options.quantize), tables)
         return loader, build(config, loader, formats)
 
-    loader, model = lay_out()
+    # Moving the embedding costs next to nothing, so that is tried before a strategy is given up.
+    places = {"auto": (False, True), "device": (False,), "host": (True,)}[options.embedding_memory]
+    loader, model = lay_out(places[0])
     token_count = min(token_count or model.head.outputs, model.head.outputs)
     drafting = with_drafter(drafter, config, loader, model, options, token_count)
     copying = with_copies_alone(options) if options.copies else None
     best, *lesser = filter(None, [drafting, copying, NO_DRAFTS])
-    strategy = best
+    places = places[:1] if model.embedding is model.head else places
+    _, *fallbacks = product([best, *lesser] if options.spec == "auto" else [best], places)
+    strategy, has_best = best, True
     while True:
         try:
             plan, workspace = plan_memory(model, loader, options, token_count, strategy)
             break
         except DeviceError:
-            if options.spec != "auto" or not lesser:
+            if not fallbacks:
                 raise
-        strategy = lesser.pop(0)
-        loader, model = lay_out()  # afresh, without the drafter's weights
-    if strategy is not best:
+        strategy, on_host = fallbacks.pop(0)
+        has_best = strategy is best
+        loader, model = lay_out(on_host)  # afresh, without the drafter's weights
+        if strategy is drafting:
+            strategy = with_drafter(drafter, config, loader, model, options, token_count) or NO_DRAFTS
+    if not has_best:
         left_out = f"the {best.speculation.drafter.kind} drafter" if best.speculation.drafter else "copy drafts"
         log.warning("There is too little memory for %s; running without", left_out)
     return plan, workspace, loader
+
+
+def _format(name: str | None) -> Format | None:
+    return Format[name.upper()] if name else None

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend.operands import Format
+from ..backend.operands import DELTA_HEAD_SIZE, Encoding, Format
 from ..errors import ModelError
-from .matrices import NEVER_QUANTIZED, MatrixSource, Noise, Quantized
+from .matrices import NEVER_QUANTIZED, MatrixSource, Noise, Quantized, Run, Stacked
 
 
 class Shape(NamedTuple):
@@ -34,7 +34,20 @@ SHAPES = {
     "qwen3.6-27b": _27B,
     "qwen3.8-27b": _27B,
 }
-FORMATS = ("bf16", "fp8", "nvfp4", "mixed")
+_UNIFORM = {
+    "bf16": Encoding(Format.BF16),
+    "fp8": Encoding(Format.FP8),
+    "fp8-block": Encoding(Format.FP8_GROUPS, 128),
+    "nvfp4": Encoding(Format.NVFP4),
+    "int4": Encoding(Format.INT4, 64),
+    "int4-zeros": Encoding(Format.INT4, 128, has_zeros=True),
+    "int8": Encoding(Format.INT8, 128),
+}
+FORMATS = (*_UNIFORM, "mixed", "q4q5")
+_Q4, _Q5, _Q6 = (Encoding(format, 64) for format in (Format.INT4, Format.INT5, Format.INT6))
+_Q8 = Encoding(Format.INT8, 32)
+_HEAD_SIZE = 256
+_DELTA_KEY_HEADS = 16
 
 
 @dataclass(frozen=True)
@@ -65,8 +78,8 @@ class RandomCheckpoint:
             "full_attention_interval": 4,
             "num_attention_heads": shape.query_heads,
             "num_key_value_heads": shape.kv_heads,
-            "head_dim": 256,
-            "linear_num_key_heads": 16,
+            "head_dim": _HEAD_SIZE,
+            "linear_num_key_heads": _DELTA_KEY_HEADS,
             "linear_num_value_heads": shape.value_heads,
             "rms_norm_eps": 1e-6,
             "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
@@ -85,21 +98,43 @@ class RandomCheckpoint:
         centre = name.endswith("linear_attn.norm.weight")  # the one norm that is not zero-centred
         return noise * np.float32(0.1) + np.float32(centre)
 
-    def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource:
+    def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource | Stacked:
         noise = noise_matrix(module, inputs)
-        format = self._format_of(module)
-        return noise if format is Format.BF16 else Quantized(noise, format)
+        if module.endswith(NEVER_QUANTIZED):
+            return noise
+        if self.format == "q4q5":
+            return _as_in_artifacts(module, noise, outputs)
+        encoding = self._encoding_of(module)
+        return noise if encoding.format is Format.BF16 else Quantized(noise, encoding)
 
-    def _format_of(self, module: str) -> Format:
-        if module.endswith(NEVER_QUANTIZED) or (module.endswith("embed_tokens") and not self.shape.tied):
-            return Format.BF16
-        if module.startswith("mtp."):  # which the published quantized builds leave alone
-            return Format.BF16
+    def _encoding_of(self, module: str) -> Encoding:
+        # The published quantized builds leave these alone.
+        if module.startswith("mtp.") or (module.endswith("embed_tokens") and not self.shape.tied):
+            return _UNIFORM["bf16"]
         if self.format != "mixed":
-            return Format[self.format.upper()]
+            return _UNIFORM[self.format]
         # As in unsloth's 27B: NVFP4 for the MLPs, except in the last eighth of the layers.
         mlp = re.search(r"layers\.(\d+)\.mlp\.", module)
-        return Format.NVFP4 if mlp and int(mlp[1]) < self.shape.layers * 7 // 8 else Format.FP8
+        return _UNIFORM["nvfp4" if mlp and int(mlp[1]) < self.shape.layers * 7 // 8 else "fp8"]
+
+
+def _as_in_artifacts(module: str, noise: Noise, outputs: int) -> MatrixSource | Stacked:
+    """The mixture of the official artifact of Qwen3.6-27B."""
+    q4, q5 = Quantized(noise, _Q4), Quantized(noise, _Q5)
+    if module.startswith("mtp."):
+        return Quantized(noise, _Q8)
+    match module.rpartition(".")[2]:
+        case "embed_tokens" | "lm_head":
+            return Quantized(noise, _Q6)
+        case "q_proj":  # each query is followed by its gate
+            heads = enumerate(range(0, outputs, _HEAD_SIZE))
+            return Stacked(tuple(Run(q5 if index % 2 else q4, row, row + _HEAD_SIZE) for index, row in heads))
+        case "in_proj_qkv":
+            values = 2 * _DELTA_KEY_HEADS * DELTA_HEAD_SIZE
+            return Stacked((Run(q4, 0, values), Run(q5, values, outputs)))
+        case "k_proj" | "gate_proj" | "up_proj":
+            return q4
+    return q5
 
 
 def noise_array(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:

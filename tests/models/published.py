@@ -71,6 +71,48 @@ def nvfp4_compressed_tensors(weight):
     return tensors | {"input_global_scale": torch.tensor([3.0])}, values
 
 
+def fp8_blocks(weight):
+    rows, columns = weight.shape
+    padded = torch.nn.functional.pad(weight, (0, -columns % 128, 0, -rows % 128))
+    grid = (padded.unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).abs().amax((1, 3)) / 448).bfloat16()
+    tensors, values = _fp8(weight, grid.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns])
+    return {"weight": tensors["weight"], "weight_scale_inv": grid}, values
+
+
+def _words(codes, bits, order=None):
+    """Packs along the rows. `order` has the field of each value of a word."""
+    count = 32 // bits
+    fields = torch.nn.functional.pad(codes, (0, -codes.shape[1] % count)).unflatten(1, (-1, count)).long()
+    return (fields << bits * fields.new_tensor(order or list(range(count)))).sum(2).int().contiguous()
+
+
+def integers(packing, bits, group, *, symmetric=False):
+    """`packing` is compressed-tensors, gptq, gptq_v2 or awq. A `group` of None is the whole row."""
+
+    def encode(weight):
+        size, most = group or weight.shape[1], 2**bits - 1
+        groups = torch.nn.functional.pad(weight, (0, -weight.shape[1] % size)).unflatten(1, (-1, size))
+        low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+        scales = (2 * groups.abs().amax(2) if symmetric else high - low) / most
+        scales = scales.to(torch.bfloat16 if packing == "compressed-tensors" else torch.float16)
+        zeros = torch.full_like(low, 2 ** (bits - 1)) if symmetric else (-low / scales).round().clamp(1, most)
+        scale, zero = (each.float().repeat_interleave(size, 1)[:, : weight.shape[1]] for each in (scales, zeros))
+        codes = (weight / scale + zero).round().clamp(0, most)
+        if packing == "compressed-tensors":
+            tensors = {"weight_packed": _words(codes, bits), "weight_scale": scales}
+            tensors["weight_shape"] = torch.tensor(weight.shape)
+            tensors |= {} if symmetric else {"weight_zero_point": _words(zeros.T, bits).T}
+        elif packing == "awq":
+            order = [0, 4, 1, 5, 2, 6, 3, 7]
+            tensors = {"qweight": _words(codes.T, 4, order), "qzeros": _words(zeros.T, 4, order), "scales": scales.T}
+        else:
+            qzeros, g_idx = _words(zeros.T - int(packing == "gptq"), bits), torch.arange(weight.shape[1]).int() // size
+            tensors = {"qweight": _words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": g_idx}
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}, (codes - zero) * scale
+
+    return encode
+
+
 def _rounded_at_load(encode, largest):
     def stored_in_bf16(weight):
         *_, values = encode(weight, weight.abs().amax(1, keepdim=True) / largest)
@@ -96,6 +138,38 @@ LAYOUTS = {
     "quantize-fp8": [(_DECODER, _rounded_at_load(_fp8, 448))],
     "quantize-nvfp4": [(_DECODER, _rounded_at_load(_nvfp4, 448 * 6))],
 }
+
+
+_CT = "compressed-tensors"
+GROUPED_LAYOUTS = {
+    "fp8-block": [(_DECODER, fp8_blocks)],
+    "w4a16": [(_DECODER, integers(_CT, 4, 128, symmetric=True))],
+    "w8a16": [(_DECODER + "|lm_head", integers(_CT, 8, None, symmetric=True))],
+    "w4a16-zeros": [(_DECODER, integers(_CT, 4, 32))],
+    "gptq": [(r"mlp\.", integers("gptq", 4, 64)), (_DECODER, integers("gptq", 8, 128, symmetric=True))],
+    "gptq_v2": [(_DECODER, integers("gptq_v2", 4, 128))],
+    "awq": [(_DECODER, integers("awq", 4, 128))],
+    # Every packing at once. Gates and ups differ in each way that they can, but for layer 3's.
+    "medley": [
+        (r"0\.mlp\.gate|[23]\.mlp\.up|3\.mlp\.gate|k_proj", integers("awq", 4, 128)),
+        (r"0\.mlp\.up|lm_head", integers("gptq", 8, 64)),
+        (r"1\.mlp\.gate|q_proj|out_proj", fp8_blocks),
+        (r"1\.mlp\.up", fp8_per_channel),
+        (r"2\.mlp\.gate|proj_qkv|embed", integers(_CT, 4, 32, symmetric=True)),
+        (r"proj_z|v_proj", integers(_CT, 8, None, symmetric=True)),
+        (_DECODER, integers("gptq", 4, 64, symmetric=True)),
+    ],
+}
+
+
+def encoding_of(module, layout):
+    rules = (LAYOUTS | GROUPED_LAYOUTS)[layout]
+    return next((how for which, how in rules if re.search(which, module)), plain(torch.bfloat16))
+
+
+def declared(layout):
+    """What the config must say."""
+    return {"quantization_config": {"quant_method": "gptq", "checkpoint_format": layout}} if "gptq" in layout else {}
 
 
 def random_parameter(name, shape, zero_centred, generator):
@@ -132,8 +206,7 @@ def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, mult
         stored = name.replace("model.", "model.language_model.") if multimodal else name
         if weight.dim() == 2:
             module = stored.removesuffix(".weight")
-            encode = next((how for which, how in LAYOUTS[layout] if re.search(which, module)), plain(torch.bfloat16))
-            parts, values[name] = encode(weight)
+            parts, values[name] = encoding_of(module, layout)(weight)
             tensors |= {f"{module}.{part}": tensor.cpu() for part, tensor in parts.items()}
         else:
             tensors[stored] = weight.to("cpu", torch.float32 if "A_log" in name else torch.bfloat16)
@@ -144,5 +217,5 @@ def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, mult
         save_file({name: tensor for name, tensor in tensors.items() if shards[name] == shard}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     saved = {"model_type": "qwen3_5", "text_config": config} if multimodal else config
-    (folder / "config.json").write_text(json.dumps(saved))
+    (folder / "config.json").write_text(json.dumps(saved | declared(layout)))
     return values

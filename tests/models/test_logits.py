@@ -13,7 +13,7 @@ from ninfer.weights import loader
 from ninfer.weights.source import open_source
 
 from .forced import forced_logits
-from .published import LAYOUTS, loaded_model, publish
+from .published import GROUPED_LAYOUTS, LAYOUTS, loaded_model, publish
 
 SMALL = {
     "vocab_size": 509,
@@ -111,6 +111,12 @@ def test_every_architecture_in_every_layout(folder, backend, config, layout, mon
     check(folder, backend, config, layout)
 
 
+@pytest.mark.parametrize("layout", GROUPED_LAYOUTS)
+def test_every_grouped_layout(folder, backend, layout, monkeypatch):
+    monkeypatch.setattr(loader, "STAGING_BYTES", 40_000)
+    check(folder, backend, QWEN3_5, layout)
+
+
 @pytest.mark.parametrize(
     "config",
     [
@@ -145,9 +151,10 @@ def test_eight_lanes_across_chunks_and_pages(folder, backend, layout, outliers):
 @pytest.mark.parametrize(
     ("layout", "variant"),
     [
-        *((layout, "plain") for layout in ("bf16", "fp8", "nvfp4", "nvidia", "unsloth")),
+        *((layout, "plain") for layout in ("bf16", "fp8", "nvfp4", "nvidia", "unsloth", "medley")),
         ("unsloth", "outliers"),
         ("unsloth", "portable"),
+        ("medley", "portable"),
     ],
 )
 def test_the_real_width(folder, layout, variant):

@@ -10,11 +10,11 @@ def logits_of(model, backend):
     return np.stack(list(rows.values()))
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4", "mixed"])
+@pytest.mark.parametrize("format", ["fp8", "fp8-block", "nvfp4", "int4", "int4-zeros", "int8", "mixed", "q4q5"])
 def test_every_format_rounds_the_same_model_of_ordinary_logits(backend, format):
     exact, rounded = logits_of("random:tiny", backend), logits_of(f"random:tiny:{format}", backend)
     assert 0.5 < rounded.std() < 2
-    assert 0.7 < np.corrcoef(exact.ravel(), rounded.ravel())[0, 1] < 0.9999
+    assert 0.7 < np.corrcoef(exact.ravel(), rounded.ravel())[0, 1] < (0.99999 if format == "int8" else 0.9999)
 
 
 def test_the_weights_do_not_depend_on_the_slab_size(backend, monkeypatch):
