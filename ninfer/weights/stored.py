@@ -132,7 +132,7 @@ class Stored(OnHost):
             return np.ascontiguousarray(by_column.T[first % 8 :][: last - first])
         codes = unpack_fields(self.codes[first:last], low_bits)
         if self.high_bits is not None:
-            codes = codes | unpack_fields(self.high_bits[first:last], bits - low_bits) << low_bits
+            codes = codes | unpack_fields(self.high_bits[first:last], bits - low_bits) << np.uint8(low_bits)
         return codes ^ np.uint8(1 << bits - 1) if self.packing is Packing.BY_ROWS_SIGNED else codes
 
     def zeros_of(self, first: int, last: int) -> NDArray[np.uint8]:
@@ -173,12 +173,12 @@ class Stored(OnHost):
 
     def _group_scales(self, first: int, last: int) -> NDArray[Any]:
         assert self.group_scales is not None
-        scales = self.group_scales[first:last]
+        scales: NDArray[Any] = self.group_scales[first:last]
         if self.format is not Format.NVFP4:
             return self._finite(scales)
         if scales.view(np.uint8).max() > _LARGEST_E4M3:
             raise ModelError(f"{self.name} has a scale that is negative or not a finite number")
-        return scales.view(E4M3)
+        return np.asarray(scales.view(E4M3))
 
     def _finite(self, scales: NDArray[Any]) -> NDArray[Any]:
         if not np.isfinite(scales).all():

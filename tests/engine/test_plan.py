@@ -3,6 +3,7 @@
 import pytest
 
 from ninfer.backend.device import Device
+from ninfer.backend.operands import Format
 from ninfer.engine import startup
 from ninfer.engine.options import EngineOptions
 from ninfer.engine.plan import plan_memory
@@ -72,6 +73,38 @@ def test_a_240k_request_with_two_lanes_and_mtp_fits_31_gib(backend):
         plan, *_ = startup._plan_model(device, source, EngineOptions(**options), 248077)
     assert plan.limits.context == 245760
     assert plan.total <= 31 * GIB
+
+
+def fitted(backend, model, **options):
+    with Device(backend) as device:
+        if not device.is_gpu:
+            device.free_bytes = lambda: 200 * GIB
+        return startup._plan_model(device, open_source(model), EngineOptions(spec="mtp", **options), 248077)[0]
+
+
+@pytest.mark.parametrize("format", ["int4", "int4-zeros", "nvfp4"])
+def test_a_4_bit_27b_with_mtp_and_150k_of_context_fits_22_gib(backend, format):
+    plan = fitted(backend, f"random:qwen3.8-27b:{format}", max_context=153600, kv_dtype="int8", vram_budget=22 * GIB)
+    assert plan.limits.context == 153600
+    assert plan.total <= 22 * GIB
+
+
+def test_the_embedding_moves_to_the_host_only_if_that_makes_the_request_fit(backend):
+    options = {"max_context": 240000, "kv_capacity": 240000, "max_concurrency": 2, "kv_dtype": "fp8", "draft_tokens": 3}
+    model, budget = "random:qwen3.8-27b:mixed", 31 * GIB - 900 * 2**20  # with room for a vision tower
+    assert fitted(backend, model, vram_budget=budget, **options).limits.context == 240000
+    assert not fitted(backend, model, vram_budget=40 * GIB, **options).host_weights
+    moved = fitted(backend, model, vram_budget=55 * GIB // 2, **options)
+    assert moved.host_weights >= 248320 * 5120 * 2
+    assert "2.37 GiB are in host memory" in moved.describe()[0]
+    with pytest.raises(DeviceError, match="--quantize-head int4, --embedding-memory host"):
+        fitted(backend, model, vram_budget=55 * GIB // 2, embedding_memory="device", **options)
+
+
+def test_a_tied_head_stays_on_the_device(backend):
+    plan = fitted(backend, "random:qwen3.5-0.8b", embedding_memory="host", quantize_embedding="int8", max_context=64)
+    assert not plan.host_weights
+    assert plan.weights_by_format[Format.INT8] > 248320 * 1024
 
 
 def test_the_automatic_chunk_shrinks_before_the_model_is_refused(cpu):

@@ -14,6 +14,7 @@ from ninfer.models import dflash, mtp
 from ninfer.models.config import Config
 from ninfer.weights.checkpoint import StoredCheckpoint
 from ninfer.weights.random_model import RandomCheckpoint
+from ninfer.weights.scheme import Scheme
 from ninfer.weights.source import Source, open_source, random_drafter
 
 from .building import build, building
@@ -61,6 +62,22 @@ def test_the_27bs_mtp_uses_its_other_tensors(test_data):
         mtp.build(Config.of_text_model(config), loader, target, None)
     assert tensors.read == {name for name in tensors if name.startswith("mtp.")}
     assert len(tensors.read) == 15
+
+
+@pytest.mark.parametrize("name", ["nvidia-Qwen3.6-27B-NVFP4", "unsloth-Qwen3.8-27B-NVFP4"])
+def test_published_quantization_configs_are_accepted(test_data, name):
+    assert Scheme.of(config_of(test_data, name)).groups == {16}
+
+
+def test_qwens_fp8_build_loads_in_blocks(test_data):
+    folder, config = test_data / "data/models", config_of(test_data, "Qwen3.8-27B")
+    excerpt = json.loads((folder / "Qwen3.8-27B-FP8/hub-metadata-excerpt.json").read_text())
+    tensors = Listing.of(folder / "Qwen3.8-27B/tensors.tsv")
+    for name, (rows, inputs) in [(name, t.shape) for name, t in tensors.items() if name.endswith("_proj.weight")]:
+        blocks = f"{name}_scale_inv", "BF16", (rows // 128, inputs // 128)
+        tensors |= Listing([(name, "F8_E4M3", (rows, inputs)), blocks])
+    model, _ = build(config, StoredCheckpoint(tensors, excerpt))
+    assert {layer.out.format for layer in model.layers} == {Format.FP8_GROUPS}
 
 
 def outline(drafter):

@@ -52,3 +52,9 @@ def test_other_settings(identity):
 
 def test_a_checkpoint_folder(identity, test_data):
     assert digest(identity(test_data / "models/tiny-qwen3.5")) == "ba71de416a15a08d"
+
+
+def test_rounding_the_embedding_or_the_head_changes_it_and_moving_the_embedding_does_not(identity):
+    settings = [{}, {"quantize_embedding": "int8"}, {"quantize_embedding": "int4"}, {"quantize_head": "int8"}]
+    assert len({identity("random:tiny", **options) for options in settings}) == len(settings)
+    assert identity("random:tiny", embedding_memory="host") == DEFAULTS
