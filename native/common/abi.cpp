@@ -65,6 +65,7 @@ ninfer::Op read_op(const char* name, const void* arguments) {
       {"NinferMask", read_as<NinferMask>},
       {"NinferFindOdds", read_as<NinferFindOdds>},
       {"NinferScore", read_as<NinferScore>},
+      {"NinferExperts", read_as<NinferExperts>},
       {"NinferPost", read_as<NinferPost>},
       {"NinferWait", read_as<NinferWait>},
   };

@@ -148,6 +148,23 @@ void check(const NinferDeltaRule& op) {
                    2 * (op.key_heads + op.value_heads) * NINFER_DELTA_HEAD_SIZE + 2 * op.value_heads);
 }
 
+void check(const NinferExperts& op) {
+  check(op.batch);
+  require(op.expert_count <= NINFER_MOST_EXPERTS && op.chosen > 0 && op.chosen <= NINFER_MOST_CHOSEN &&
+              op.chosen <= op.expert_count,
+          "a row chooses from 1 to 15 of at most 512 experts");
+  require(op.logits_stride > op.expert_count, "the logits must cover the routed experts and the shared one");
+  require(op.expert_bytes > 0 && op.expert_bytes % 256 == 0, "experts lie multiples of 256 bytes apart");
+  const int width = op.first.gate_up.inputs;
+  for (const NinferExpert& expert : {op.first, op.shared}) {
+    check(expert.gate_up);
+    check(expert.down);
+    require(expert.gate_up.inputs == width && expert.down.outputs == width &&
+                expert.gate_up.outputs == 2 * expert.down.inputs,
+            "an expert's matrices must lead from the residual stream's width back to it");
+  }
+}
+
 void check(const NinferScore& op) {
   require(op.rows > 0, "there must be rows to score");
   require(op.token_count > 0 && op.token_count <= op.logits_stride && op.logits_stride % 8 == 0,

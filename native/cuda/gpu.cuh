@@ -135,6 +135,7 @@ Task plan(Gpu& gpu, const NinferCopyDraft& op);
 Task plan(Gpu& gpu, const NinferMask& op);
 Task plan(Gpu& gpu, const NinferFindOdds& op);
 Task plan(Gpu& gpu, const NinferScore& op);
+Task plan(Gpu& gpu, const NinferExperts& op);
 Task plan(Gpu& gpu, const NinferPost& op);
 Task plan(Gpu& gpu, const NinferWait& op);
 

@@ -1,7 +1,4 @@
-// The epilogues of the streaming matmul, applied to the sums where the tensor cores left them.
-//
-// A warp has 16 outputs of a panel. In each group of 8 rows of x, sums[i] of lane 4g + t belongs to output
-// g + 8 * (i / 2) and row 2t + i % 2.
+// The epilogues of the streaming matmul, applied to the sums where matmul_step.cuh leaves them.
 #pragma once
 
 #include "matmul.cuh"

@@ -16,13 +16,8 @@ using namespace streaming;
 // run at half speed and hold up the whole grid.
 int ring_bytes(const Gpu& gpu) { return (gpu.shared_bytes_per_block - sizeof(Control)) / 1024 * 1024; }
 
-// Swizzled tiles start on multiples of 1,024 bytes.
-int stage_bytes(const Part& part, int groups) {
-  return round_up(kStepTiles * x_tile_bytes(groups) + part.layout.step_bytes(), 1024);
-}
-
 int stages_that_fit(const Gpu& gpu, const Part& part, int groups) {
-  return std::min(ring_bytes(gpu) / stage_bytes(part, groups), kMostStages) / kTeams * kTeams;
+  return std::min(ring_bytes(gpu) / stage_bytes(part.layout, groups), kMostStages) / kTeams * kTeams;
 }
 
 Part& largest_of(std::span<Part> parts) {
@@ -88,7 +83,7 @@ std::function<void(const FirstReads& next)> plan_pass(Gpu& gpu, const NinferMatm
   if (launch.bulk_copies) launch.x_map = map_x(op, groups * 8);
   for (size_t i = 0; i < parts.size(); i++) {
     launch.parts[i] = parts[i];
-    launch.parts[i].stage_bytes = stage_bytes(parts[i], groups);
+    launch.parts[i].stage_bytes = stage_bytes(parts[i].layout, groups);
     launch.parts[i].stages = stages_that_fit(gpu, parts[i], groups);
   }
   const auto choose = groups == 1   ? kernel_for<1>

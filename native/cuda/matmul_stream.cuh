@@ -1,7 +1,7 @@
 // y = epilogue(x * W^T) for packed W and up to 64 rows of x.
 //
 // Bound:    memory. Each weight byte is read once.
-// Mapping:  W is the A operand, so rows 1 to 8 cost the same. A step is 128 columns of a panel of 128 outputs, and each
+// Mapping:  A step is 128 columns of a panel of 128 outputs, and each
 //           block takes an equal slice of all the steps, whatever the shape. Two teams of eight warps multiply
 //           alternate steps, while three more warps fetch W, fetch x, and finish the norm of x. The block with a
 //           panel's first step adds the other blocks' sums, in order, and applies the epilogue.
@@ -12,12 +12,10 @@
 
 #include "matmul_epilogue.cuh"
 #include "matmul_exchange.cuh"
-#include "warpgroup.cuh"
+#include "matmul_step.cuh"
 
 namespace ninfer::cuda::streaming {
 
-constexpr int kXRowBytes = kTileColumns * sizeof(NinferBf16);
-constexpr int kMostScaledRows = 32;  // in a pass over a matrix whose group scales go on the sums
 constexpr int kMostStages = 16;
 constexpr int kPrefetchBytes = 56 << 10;  // a block's share of what the bus delivers between two kernels
 constexpr int kThreads = kTeams * kTeamThreads + 4 * kWarp;  // whole warpgroups, so that they can trade registers
@@ -48,8 +46,6 @@ struct Launch {
   Part parts[NINFER_MAX_JOINED];
   NinferMatmul op;
 };
-
-__host__ __device__ constexpr int x_tile_bytes(int groups) { return groups * 8 * kXRowBytes; }
 
 struct StageBarriers {
   Barrier filled;
@@ -238,87 +234,11 @@ class Slice {
   template <class Format>
   __device__ __forceinline__ void multiply_step(float (&sums)[kGroups][4], int warp) const {
     ring_.wait_until_filled();
-    if constexpr (kHasGroupScales<Format>) {
-      if constexpr (8 * kGroups <= kMostScaledRows) multiply_and_scale<Format>(sums, warp);
-    } else {
-      TileShare<Format> packed[kStepTiles];
-#pragma unroll
-      for (int tile = 0; tile < kStepTiles; tile++) packed[tile].load(part_.layout, ring_.weights(), tile, warp);
-#pragma unroll
-      for (int tile = 0; tile < kStepTiles; tile++) {
-        uint32_t weights[4][4];
-        packed[tile].decode_unscaled(weights);
-        if constexpr (kWarpgroups) warpgroup::begin_batch();
-        multiply_half<Format>(sums, weights, 2 * tile);
-        multiply_half<Format>(sums, weights, 2 * tile + 1);
-      }
-      if constexpr (kWarpgroups) warpgroup::finish_batch(sums);
-    }
+    const StepProduct<kGroups, kWarpgroups> product{part_.layout, ring_.x_tile(0), ring_.weights(), warp};
+    product.template add_to<Format>(sums, [&] { ring_.wait_until_filled(); });
     // An arrival can overtake loads that nothing has waited for yet, and so can the bulk copy that it allows.
     if (!kWarpgroups && bulk_copies()) fence_async_proxy();
     ring_.mark_emptied(bulk_copies());
-  }
-
-  // Group scales go on the sums of each 32 columns, which is exact, and for a few rows cheaper than on the weights.
-  // There are registers for four groups of such sums: all of a step's for 8 rows, and one half of a tile's for 32.
-  template <class Format>
-  __device__ __forceinline__ void multiply_and_scale(float (&sums)[kGroups][4], int warp) const {
-    constexpr int kAtOnce = kMostScaledRows / 8 / kGroups;
-    TileShare<Format> packed[kStepTiles];
-#pragma unroll
-    for (int first = 0; first < 2 * kStepTiles; first += kAtOnce) {
-      // This wait is long over. It keeps the compiler from putting off the scaling until every part is in registers.
-      if (kWarpgroups && first) ring_.wait_until_filled();
-      float parts[kAtOnce][kGroups][4];
-#pragma unroll
-      for (int half = first; half < first + kAtOnce; half++) {
-        if (half % 2 == 0) packed[half / 2].load(part_.layout, ring_.weights(), half / 2, warp);
-      }
-#pragma unroll
-      for (int half = first; half < first + kAtOnce; half++) {
-        uint32_t weights[4][4];
-        packed[half / 2].decode_unscaled(weights);
-        if constexpr (kWarpgroups) warpgroup::begin_batch();
-        multiply_half<Format>(parts[half - first], weights, half);
-      }
-      if constexpr (kWarpgroups) warpgroup::commit_batch(), warpgroup::wait_for_batches();
-#pragma unroll
-      for (int half = first; half < first + kAtOnce; half++) {
-        if constexpr (kWarpgroups) warpgroup::pin(parts[half - first]);
-        const float2 scales = packed[half / 2].group_scales(half % 2);
-#pragma unroll
-        for (int i = 0; i < 4 * kGroups; i++) {
-          float& sum = sums[i / 4][i % 4];
-          sum = fmaf(parts[half - first][i / 4][i % 4], i % 4 < 2 ? scales.x : scales.y, sum);
-        }
-      }
-    }
-  }
-
-  // One of a step's four halves of a tile. Sums that await a scale start from 0.
-  template <class Format>
-  __device__ __forceinline__ void multiply_half(float (&sums)[kGroups][4], const uint32_t (&weights)[4][4],
-                                                int half) const {
-    const int k = half % 2 * 2, offset = half / 2 * x_tile_bytes(kGroups);
-    if constexpr (kWarpgroups) {
-      const auto x = [&](int k) {
-        return warpgroup::advanced(warpgroup::describe(ring_.x_tile(0)), offset + k * 16 * sizeof(NinferBf16));
-      };
-      warpgroup::mma<kHasGroupScales<Format> ? warpgroup::kFirst : warpgroup::kAdded>(sums, weights[k], x(k));
-      warpgroup::mma(sums, weights[k + 1], x(k + 1));
-    } else {
-      const int row = lane_index() % 8;
-      const uint8_t* x_row =
-          ring_.x_tile(0) + offset + row * kXRowBytes + swizzled_chunk(row, k * 2 + lane_index() / 8) * 16;
-#pragma unroll
-      for (int g = 0; g < kGroups; g++) {
-        uint32_t x[4];
-        load_matrices(x, x_row + x_tile_bytes(g));
-        if (kHasGroupScales<Format>) sums[g][0] = sums[g][1] = sums[g][2] = sums[g][3] = 0;
-        mma(sums[g], weights[k], x[0], x[1]);
-        mma(sums[g], weights[k + 1], x[2], x[3]);
-      }
-    }
   }
 
   const Launch& launch_;

@@ -61,6 +61,13 @@ class MatrixLayout {
   __host__ __device__ uint8_t* steps() const { return data_; }
   __host__ __device__ float* row_scales() const { return reinterpret_cast<float*>(data_ + steps_bytes()); }
 
+  // Another matrix of the same shape and format.
+  __device__ MatrixLayout moved(int64_t bytes) const {
+    MatrixLayout other = *this;
+    other.data_ += bytes;
+    return other;
+  }
+
   __device__ uint8_t* step(int row, int column) const {
     return data_ + (int64_t(row / kPanelRows) * steps_across_ + column / kStepColumns) * step_bytes_;
   }

@@ -22,6 +22,8 @@ enum {
   NINFER_SELECTOR_CANDIDATES = 16,
   NINFER_MOST_ODDS = 20,
   NINFER_MOST_STOPS = 4,
+  NINFER_MOST_EXPERTS = 512,
+  NINFER_MOST_CHOSEN = 15,        // of the experts, by one row
   NINFER_IN_PROMPT = 0x40000000,  // a flag in NinferDraws.counts
 };
 
@@ -358,6 +360,32 @@ typedef struct {
   int64_t slot_bytes;          // from one slot to the next
   NinferBf16* out;             // [rows, value_heads * NINFER_DELTA_HEAD_SIZE]
 } NinferDeltaRule;
+
+// A SwiGLU MLP. `gate_up` is interleaved, and each matrix may have its own format.
+typedef struct {
+  NinferMatrix gate_up;
+  NinferMatrix down;
+} NinferExpert;
+
+// A mixture of experts: residual += the sum of weight * expert(x) over each row's chosen experts, from the likeliest
+// down, and then sigmoid(its logit) * shared(x). x is the residual's own norm, which the op then replaces.
+//
+// A row chooses its `chosen` highest logits, the lower expert of a tie; they count as in NinferFindOdds. The weights
+// are their softmax. A kernel may round each expert's hidden values and results to BF16. A row's result does not depend
+// on the other rows of its batch.
+typedef struct {
+  NinferBatch batch;
+  const float* logits;  // [rows, logits_stride]: one for each routed expert, and then the shared one's
+  int32_t logits_stride;
+  float eps;
+  int32_t expert_count;
+  int32_t chosen;
+  NinferExpert first;    // the other routed experts have its shapes and formats
+  int64_t expert_bytes;  // from one's matrices to the next one's; a multiple of 256
+  NinferExpert shared;
+  NinferResidual residual;
+  int32_t* uses;  // unless null, [expert_count]: each gains the number of rows that chose it
+} NinferExperts;
 
 // DFlash2's convolution along a decoding sequence's rows, whose two taps depend on the row:
 //   y[i, c] = sum over tap of (base[tap, c] + dynamic[i, tap, c / NINFER_BLOCK_CONV_GROUP]) * x[i - tap, c],
