@@ -1,121 +1,18 @@
 // y = epilogue(x * W^T) for any number of rows.
 //
-// Bound:    memory for a few rows, where each weight byte is read once and decoded in registers. Arithmetic for more,
-//           where a run of a panel is decoded once into the L1 cache and every tile of rows passes over it.
-// Mapping:  a thread takes one panel and one band of rows. Lanes are outputs, and x is broadcast.
-// Layout:   W as in layout.h. x is first widened to FP32 in scratch, as [stretch, row, column].
-// Promise:  each run is summed over its columns in order, then scaled and added to the runs before it, so a row's
-//           result depends neither on the other rows, nor on their number, nor on the threads.
+// Mapping:  a thread takes one panel and one band of rows; see panel_product.h.
+// Layout:   x is first widened to FP32 in scratch, as [stretch, row, column].
+// Promise:  a row's result depends neither on the other rows, nor on their number, nor on the threads.
 #include <algorithm>
 
-#include "formats.h"
 #include "kernels.h"
+#include "panel_product.h"
 #include "residual.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 namespace {
 
-constexpr int kStretchColumns = kLongestRun;
-constexpr int kTileRows = kRegisters * 3 / 8;  // with two vectors of sums each, they fill 3/4 of the registers
 constexpr int kBandRows = 192;
-
-using Inputs = float[kStretchColumns];
-using Sums = float[kPanelRows];
-
-// The format of weights that are already decoded.
-struct FloatBlock {
-  alignas(Floats) float values[kBlockColumns][kPanelRows];
-};
-
-Floats decode(const FloatBlock& block, int row, int column) { return load(&block.values[column][row]); }
-
-using NINFER_ISA::decode;
-
-// Keeps the memory bus busy while the core is decoding and multiplying.
-void prefetch_after(const void* start, int bytes) {
-  constexpr int kDistanceBytes = 4096, kLineBytes = 64;
-  for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(advance_bytes(start, kDistanceBytes + i));
-}
-
-// The main loop: adds the products of `count` blocks with kRows rows of x to their sums.
-template <int kRows, class Block>
-[[gnu::flatten, gnu::noinline]] void multiply_tile(const Block* blocks, int count, const float* scales, const float* x,
-                                                   Sums* sums) {
-  // Few rows need more vectors each to hide the latency of the additions.
-  constexpr int kVectors = std::min(kRows <= 2 ? 4 : 2, kPanelRows / kLanes);
-#pragma GCC unroll 1
-  for (int first = 0; first < kPanelRows; first += kVectors * kLanes) {
-    Floats tile[kRows][kVectors] = {};
-#pragma GCC unroll 1
-    for (int index = 0; index < count; index++) {
-      if constexpr (!std::is_same_v<Block, FloatBlock>) prefetch_after(blocks + index, sizeof(Block));
-#pragma GCC unroll 16
-      for (int column = 0; column < kBlockColumns; column++) {
-        Floats weights[kVectors];
-        for (int v = 0; v < kVectors; v++) weights[v] = decode(blocks[index], first + v * kLanes, column);
-        for (int r = 0; r < kRows; r++) {
-          const float input = x[r * kStretchColumns + index * kBlockColumns + column];
-          for (int v = 0; v < kVectors; v++) tile[r][v] += weights[v] * input;
-        }
-      }
-    }
-    for (int r = 0; r < kRows; r++) {
-      for (int v = 0, at = first; v < kVectors; v++, at += kLanes) {
-        store(sums[r] + at, load(sums[r] + at) + tile[r][v] * load(scales + at));
-      }
-    }
-  }
-}
-
-// Covers the rows with tiles of kRows, and what is left with a smaller one.
-template <int kRows, class Block>
-void multiply_rows(const Block* blocks, int count, const float* scales, const float* x, Sums* sums, int rows) {
-  for (; rows >= kRows; rows -= kRows, x += kRows * kStretchColumns, sums += kRows) {
-    multiply_tile<kRows>(blocks, count, scales, x, sums);
-  }
-  if constexpr (kRows > 1) multiply_rows<kRows - 1>(blocks, count, scales, x, sums, rows);
-}
-
-template <class Block>
-[[gnu::flatten]] void expand(const Block* __restrict blocks, int count, FloatBlock* __restrict expanded) {
-  for (int index = 0; index < count; index++) {
-    prefetch_after(blocks + index, sizeof(Block));
-#pragma GCC unroll 1
-    for (int row = 0; row < kPanelRows; row += kLanes) {
-#pragma GCC unroll 16
-      for (int column = 0; column < kBlockColumns; column++) {
-        store(&expanded[index].values[column][row], decode(blocks[index], row, column));
-      }
-    }
-  }
-}
-
-// An offset is the same in every column, so it meets the sum of x.
-void add_offsets(const float* offsets, int columns, const float* x, Sums* sums, int rows) {
-  for (int r = 0; r < rows; r++, x += kStretchColumns) {
-    Floats parts{};
-    for (int i = 0; i < columns; i += kLanes) parts += load(x + i);
-    const float total = sum_lanes(parts);
-    for (int i = 0; i < kPanelRows; i += kLanes) store(sums[r] + i, load(sums[r] + i) + load(offsets + i) * total);
-  }
-}
-
-// `x` is at the run's first column. Its rows are kStretchColumns apart.
-template <class Block>
-void multiply_run(const Run<Block>& run, const float* x, Sums* sums, int rows) {
-  // Each count of rows is a copy of the unrolled decoder, and those that take longest to compile gain the least.
-  constexpr int kFewRows = kLanes < 8 || requires { run.blocks->last_bits; } ? 1 : 4;
-  if constexpr (Grouped<Block>) prefetch_after(run.scales, 2 * kPanelRows * sizeof(typename Block::Scale));
-  const Scaling scaling(run);
-  if (rows <= kFewRows) {
-    multiply_rows<kFewRows>(run.blocks, run.count, scaling.scales, x, sums, rows);
-  } else {
-    FloatBlock expanded[kLongestRun / kBlockColumns];
-    expand(run.blocks, run.count, expanded);
-    multiply_rows<kTileRows>(expanded, run.count, scaling.scales, x, sums, rows);
-  }
-  if (run.zeros) add_offsets(scaling.offsets, run.count * kBlockColumns, x, sums, rows);
-}
 
 int stretch_count(const NinferMatmul& op) { return ceil_div(op.weights[0].inputs, kStretchColumns); }
 
@@ -147,16 +44,9 @@ void finish(const NinferMatmul& op, int64_t row, int column, const Sums& y, int 
     case NINFER_STORE_FP32:
       std::copy_n(y, count, static_cast<float*>(op.out) + row * op.out_stride + column);
       break;
-    case NINFER_SWIGLU: {
-      Sums gates;
-      for (int i = 0; i < kPanelRows; i += kLanes) store(gates + i, silu(load(y + i)));
-      NinferBf16* out = static_cast<NinferBf16*>(op.out) + row * op.out_stride + column / 2;
-      for (int first = 0; first < count; first += 2 * NINFER_INTERLEAVE_ROWS) {
-        const float* ups = y + first + NINFER_INTERLEAVE_ROWS;
-        for (int i = 0; i < NINFER_INTERLEAVE_ROWS; i++) *out++ = to_bf16(gates[first + i] * ups[i]);
-      }
+    case NINFER_SWIGLU:
+      store_swiglu(y, count, static_cast<NinferBf16*>(op.out) + row * op.out_stride + column / 2);
       break;
-    }
     case NINFER_SET_RESIDUAL:
       std::copy_n(y, count, op.residual.values + row * op.weights[0].outputs + column);
       break;
@@ -177,8 +67,6 @@ struct Item {
   int rows;
 };
 
-int panel_count(const NinferMatrix& matrix) { return ceil_div(matrix.outputs, kPanelRows); }
-
 Item find_item(const NinferMatmul& op, int band, int panel) {
   const NinferMatrix* matrix = op.weights;
   int column = 0;
@@ -190,22 +78,14 @@ Item find_item(const NinferMatmul& op, int band, int panel) {
   return {matrix, panel, column + panel * kPanelRows, first_row, std::min(kBandRows, op.rows - first_row)};
 }
 
-template <class Block>
 void compute(const NinferMatmul& op, const Item& item, const Activations& activations) {
-  const Panel<Block> panel(*item.matrix, item.panel);
+  const auto stretch_at = [&](int64_t column) {
+    return activations.x + column / kStretchColumns * op.rows + item.first_row;
+  };
   alignas(Floats) Sums sums[kBandRows];
-  std::memset(sums, 0, item.rows * sizeof(Sums));
-  panel.for_each_run([&](const Run<Block>& run, unsigned first) {
-    const Inputs& x = activations.x[int64_t(first / kStretchColumns) * op.rows + item.first_row];
-    multiply_run(run, x + first % kStretchColumns, sums, item.rows);
-  });
-  const int columns = std::min(kPanelRows, item.matrix->outputs - item.panel * kPanelRows);
+  multiply_panel(*item.matrix, item.panel, item.rows, stretch_at, activations.factors + item.first_row, sums);
   for (int r = 0; r < item.rows; r++) {
-    const float factor = activations.factors[item.first_row + r];
-    for (int i = 0; i < kPanelRows; i += kLanes) {
-      store(sums[r] + i, load(sums[r] + i) * load(panel.row_scales + i) * factor);
-    }
-    finish(op, item.first_row + r, item.column, sums[r], columns);
+    finish(op, item.first_row + r, item.column, sums[r], panel_outputs(*item.matrix, item.panel));
   }
 }
 
@@ -221,10 +101,8 @@ void run(const NinferMatmul& op, Context context) {
 
   int panels = 0;
   for (int i = 0; i < op.weight_count; i++) panels += panel_count(op.weights[i]);
-  context.pool.for_each(ceil_div(op.rows, kBandRows) * panels, [&](int index) {
-    const Item item = find_item(op, index / panels, index % panels);
-    with_block_type(item.matrix->format, [&]<class Block>() { compute<Block>(op, item, activations); });
-  });
+  context.pool.for_each(ceil_div(op.rows, kBandRows) * panels,
+                        [&](int index) { compute(op, find_item(op, index / panels, index % panels), activations); });
 
   if (writes_residual(op)) {
     context.pool.for_each(op.rows, [&](int row) { write_normed(op.residual, row, op.weights[0].outputs); });

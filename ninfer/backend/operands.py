@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import ml_dtypes
@@ -23,6 +23,8 @@ BLOCK_CONV_GROUP: int = constants.NINFER_BLOCK_CONV_GROUP
 SELECTOR_CANDIDATES: int = constants.NINFER_SELECTOR_CANDIDATES
 MOST_ODDS: int = constants.NINFER_MOST_ODDS
 MOST_STOPS: int = constants.NINFER_MOST_STOPS
+MOST_EXPERTS: int = constants.NINFER_MOST_EXPERTS
+MOST_CHOSEN: int = constants.NINFER_MOST_CHOSEN
 IN_PROMPT: int = constants.NINFER_IN_PROMPT
 DELTA_UPDATE_BYTES: int = ffi.sizeof("NinferDeltaUpdate")
 NVFP4_GROUP = 16
@@ -149,6 +151,56 @@ class Matrix:
 
     def fields(self) -> Fields:
         return vars(self.encoding) | {"data": self.data.pointer, "outputs": self.outputs, "inputs": self.inputs}
+
+
+@dataclass(frozen=True)
+class Expert:
+    """A SwiGLU MLP. `gate_up` is interleaved."""
+
+    gate_up: Matrix
+    down: Matrix
+
+    @classmethod
+    def reserve(
+        cls, arena: Arena, gate_up: Encoding | Format, down: Encoding | Format, width: int, hidden: int
+    ) -> Self:
+        return cls(Matrix.reserve(arena, gate_up, 2 * hidden, width), Matrix.reserve(arena, down, width, hidden))
+
+    def fields(self) -> Fields:
+        return {"gate_up": self.gate_up.fields(), "down": self.down.fields()}
+
+
+@dataclass(frozen=True)
+class ExpertBank:
+    """Experts of the same shapes and formats, one after another. Each one's two matrices are adjacent."""
+
+    first: Expert
+    data: Tensor  # uint8 [experts, the bytes of one]
+
+    @classmethod
+    def reserve(
+        cls, arena: Arena, count: int, gate_up: Encoding | Format, down: Encoding | Format, width: int, hidden: int
+    ) -> Self:
+        start = arena.nbytes
+        first = Expert.reserve(arena, gate_up, down, width, hidden)
+        expert_bytes = arena.nbytes - start
+        others = arena.reserve((count - 1, expert_bytes), np.uint8)
+        return cls(first, replace(others, offset=start, shape=(count, expert_bytes)))
+
+    def __len__(self) -> int:
+        return self.data.shape[0]
+
+    def __getitem__(self, index: int) -> Expert:
+        distance = self.data[index].offset - self.data.offset
+
+        def moved(matrix: Matrix) -> Matrix:
+            return replace(matrix, data=replace(matrix.data, offset=matrix.data.offset + distance))
+
+        return Expert(moved(self.first.gate_up), moved(self.first.down))
+
+    @property
+    def expert_bytes(self) -> int:
+        return self.data.shape[1]
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ from .operands import (
     Batch,
     DeltaHeads,
     DeltaState,
+    Expert,
+    ExpertBank,
     Fields,
     Lanes,
     Logits,
@@ -108,6 +110,37 @@ def add_linear(program: Program, x: Tensor, weight: Matrix, residual: Residual, 
 
 def set_linear(program: Program, x: Tensor, weight: Matrix, residual: Residual, next_norm: Tensor) -> None:
     _matmul(program, x, [weight], epilogue=constants.NINFER_SET_RESIDUAL, residual=residual.fields(next_norm))
+
+
+def experts(
+    program: Program,
+    batch: Batch,
+    logits: Tensor,
+    routed: ExpertBank,
+    shared: Expert,
+    residual: Residual,
+    next_norm: Tensor,
+    *,
+    chosen: int,
+    eps: float,
+    uses: Tensor | None = None,
+) -> None:
+    """A row of FP32 `logits` has one for each routed expert, and then the shared one's. `uses` is int32 [experts]."""
+    assert residual.values.shape[1] == shared.gate_up.inputs, "the residual stream does not fit the experts"
+    program.record(
+        "NinferExperts",
+        batch=batch.fields(),
+        logits=logits.pointer,
+        logits_stride=logits.shape[1],
+        eps=eps,
+        expert_count=len(routed),
+        chosen=chosen,
+        first=routed.first.fields(),
+        expert_bytes=routed.expert_bytes,
+        shared=shared.fields(),
+        residual=residual.fields(next_norm),
+        uses=pointer_or_null(uses),
+    )
 
 
 def norm(
