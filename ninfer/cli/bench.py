@@ -170,7 +170,7 @@ def _run(args: argparse.Namespace) -> None:
         device=core.device.name,
         random_weights=source.path is None,
         weight_bytes={format.name: nbytes for format, nbytes in sorted(plan.weights_by_format.items())},
-        kv_type="BF16",
+        kv_type=options.kv_dtype.upper(),
         sampling=asdict(SAMPLING),
         runs=args.runs,
         decode_tokens=args.tokens,
