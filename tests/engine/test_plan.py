@@ -94,11 +94,11 @@ def test_the_embedding_moves_to_the_host_only_if_that_makes_the_request_fit(back
     model, budget = "random:qwen3.8-27b:mixed", 31 * GIB - 900 * 2**20  # with room for a vision tower
     assert fitted(backend, model, vram_budget=budget, **options).limits.context == 240000
     assert not fitted(backend, model, vram_budget=40 * GIB, **options).host_weights
-    moved = fitted(backend, model, vram_budget=55 * GIB // 2, **options)
+    moved = fitted(backend, model, vram_budget=28 * GIB, **options)
     assert moved.host_weights >= 248320 * 5120 * 2
     assert "2.37 GiB are in host memory" in moved.describe()[0]
     with pytest.raises(DeviceError, match="--quantize-head int4, --embedding-memory host"):
-        fitted(backend, model, vram_budget=55 * GIB // 2, embedding_memory="device", **options)
+        fitted(backend, model, vram_budget=28 * GIB, embedding_memory="device", **options)
 
 
 def test_a_tied_head_stays_on_the_device(backend):
