@@ -1,7 +1,7 @@
 """The groups of tensors that ops take. Each mirrors a struct in ninfer_ops.h, which says what the fields mean."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -189,6 +189,9 @@ class ExpertBank:
 
     def __len__(self) -> int:
         return self.data.shape[0]
+
+    def __iter__(self) -> Iterator[Expert]:
+        return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Expert:
         distance = self.data[index].offset - self.data.offset
