@@ -72,11 +72,12 @@ class CpuEvent final : public Event {
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(const NinferDeviceOptions& options)
-      : instructions_(best_instruction_set(options.portable)), pool_(std::max(options.processors, 1)) {}
+      : instructions_(best_instruction_set(options.portable)),
+        pool_(std::max(options.processors, 1), {options.core_of_cpu, size_t(options.cpu_count)}) {}
 
   NinferDeviceInfo info() override {
     const MemorySize memory = memory_size();
-    NinferDeviceInfo info{{}, 0, pool_.threads(), memory.total_bytes, memory.free_bytes};
+    NinferDeviceInfo info{{}, 0, pool_.threads(), memory.total_bytes, memory.free_bytes, {}};
     std::snprintf(info.name, sizeof info.name, "%s", instructions_.device_name);
     return info;
   }

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -14,8 +15,8 @@ namespace ninfer::cpu {
 // holds nobody back.
 class ThreadPool {
  public:
-  // The caller of for_each is one of the threads.
-  explicit ThreadPool(int threads);
+  // The caller of for_each is one of the threads. `core_of_cpu` is as in NinferDeviceOptions.
+  ThreadPool(int threads, std::span<const int32_t> core_of_cpu);
   ~ThreadPool();
 
   int threads() const { return threads_; }
@@ -30,6 +31,8 @@ class ThreadPool {
   void run(int count, const std::function<void(int)>& body);
   void take_items();
   void stop();
+  void pin(int worker, int core);
+  void vacate_callers_core();
 
   const int threads_;
   // A thread reads these two only while it holds an item, which is what keeps them valid.
@@ -40,6 +43,9 @@ class ThreadPool {
   std::atomic<bool> stopping_ = false;
   Gate started_, finished_;
   std::vector<std::thread> workers_;
+  const std::vector<int32_t> core_of_cpu_;
+  std::vector<int> worker_on_core_;  // means nothing for the next
+  int callers_core_ = 0;
 };
 
 }  // namespace ninfer::cpu

@@ -22,7 +22,7 @@ Owned<cudaEvent_t> make_event(unsigned flags) {
 
 class CudaEvent final : public Event {
  public:
-  explicit CudaEvent(cudaStream_t stream) : stream_(stream), event_(make_event(cudaEventDefault)) {}
+  CudaEvent(cudaStream_t stream, unsigned flags) : stream_(stream), event_(make_event(flags)) {}
 
   void record() override { check(cudaEventRecord(event_.get(), stream_), "record an event"); }
   void wait() override { check(cudaEventSynchronize(event_.get()), "finish its work"); }
@@ -50,11 +50,11 @@ void queue_copies(std::span<const NinferSpan> spans, cudaStream_t stream) {
 // Stages uploads in a ring of pinned buffers. A copy from ordinary memory could wait for the whole stream.
 class Uploader {
  public:
-  explicit Uploader(cudaStream_t stream) : stream_(stream) {
+  Uploader(cudaStream_t stream, unsigned event_flags) : stream_(stream) {
     void* memory;
     check(cudaMallocHost(&memory, kBuffers * kBufferBytes), "pin its upload buffers");
     memory_ = {static_cast<char*>(memory), cudaFreeHost};
-    for (auto& event : drained_) event = make_event(cudaEventDisableTiming);
+    for (auto& event : drained_) event = make_event(event_flags | cudaEventDisableTiming);
   }
 
   void upload(void* target, const void* source, int64_t bytes) {
@@ -94,6 +94,11 @@ __global__ void report_features(Features* features) {
   NINFER_ON_SM90A(features->warpgroup_mma = true);
 }
 
+unsigned schedule_flag(NinferSync sync) {
+  if (sync == NINFER_SYNC_SPIN) return cudaDeviceScheduleSpin;
+  return sync == NINFER_SYNC_YIELD ? cudaDeviceScheduleYield : cudaDeviceScheduleBlockingSync;
+}
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const NinferDeviceOptions& options) : ordinal_(options.ordinal) {
@@ -101,10 +106,12 @@ class CudaDevice final : public Device {
       throw std::runtime_error("there is no GPU " + std::to_string(ordinal_) + "; CUDA sees " + std::to_string(count));
     }
     select();
+    if (options.sync != NINFER_SYNC_AUTO) check(cudaSetDeviceFlags(schedule_flag(options.sync)), "choose how to wait");
+    if (options.sync == NINFER_SYNC_BLOCKING) event_flags_ = cudaEventBlockingSync;
     check(cudaGetDeviceProperties(&properties_, ordinal_), "describe the GPU");
     check(cudaStreamCreateWithFlags(&gpu_.stream, cudaStreamNonBlocking), "create a stream");
     stream_ = {gpu_.stream, cudaStreamDestroy};
-    uploader_ = std::make_unique<Uploader>(gpu_.stream);
+    uploader_ = std::make_unique<Uploader>(gpu_.stream, event_flags_);
     gpu_.multiprocessors = options.processors > 0 ? options.processors : properties_.multiProcessorCount;
     gpu_.shared_bytes_per_block = options.portable ? kPortableSharedBytes : properties_.sharedMemPerBlockOptin;
 
@@ -125,8 +132,13 @@ class CudaDevice final : public Device {
     select();
     size_t free_bytes, total_bytes;
     check(cudaMemGetInfo(&free_bytes, &total_bytes), "measure its memory");
-    NinferDeviceInfo info{{}, compute_capability(), gpu_.multiprocessors, int64_t(total_bytes), int64_t(free_bytes)};
+    NinferDeviceInfo info{{}, compute_capability(), gpu_.multiprocessors, int64_t(total_bytes), int64_t(free_bytes),
+                          {}};
     std::memcpy(info.name, properties_.name, sizeof info.name);
+    if (cudaDeviceGetPCIBusId(info.pci_address, sizeof info.pci_address, ordinal_) != cudaSuccess) {
+      cudaGetLastError();  // a GPU that is on no bus works all the same, and the next launch must not see this
+      info.pci_address[0] = 0;
+    }
     return info;
   }
 
@@ -203,7 +215,7 @@ class CudaDevice final : public Device {
 
   std::unique_ptr<Event> create_event() override {
     select();
-    return std::make_unique<CudaEvent>(gpu_.stream);
+    return std::make_unique<CudaEvent>(gpu_.stream, event_flags_);
   }
 
   int64_t matrix_bytes(const NinferMatrix& matrix) const override { return MatrixLayout(matrix).bytes(); }
@@ -274,6 +286,7 @@ class CudaDevice final : public Device {
   }
 
   int ordinal_;
+  unsigned event_flags_ = cudaEventDefault;
   cudaDeviceProp properties_;
   Owned<cudaStream_t> stream_;
   std::unique_ptr<Uploader> uploader_;

@@ -21,11 +21,20 @@ const char* ninfer_last_error(void);
 
 enum { NINFER_CPU = -1 };
 
+// How a thread waits for a GPU. All but the first hold for every user of that GPU in the process.
+typedef enum { NINFER_SYNC_AUTO, NINFER_SYNC_SPIN, NINFER_SYNC_YIELD, NINFER_SYNC_BLOCKING } NinferSync;
+
 typedef struct {
   int32_t ordinal;            // a CUDA ordinal, or NINFER_CPU
   int32_t processors;         // CPU: threads. CUDA: multiprocessors to size grids for; 0 takes the device's count
   int32_t portable;           // use only what every supported chip has: mma.sync and cp.async, or AVX2
   const char* cublaslt_path;  // CUDA: null multiplies large batches with the streaming matmul instead
+  NinferSync sync;            // CUDA
+  // CPU: for each of the first `cpu_count` CPUs, its core from 0 to `processors` - 1, or -1 to leave it out. The thread
+  // that runs the queue keeps the caller's affinity, and the others are each pinned to a core that it is not on. With
+  // no CPUs, they all keep the caller's.
+  const int32_t* core_of_cpu;
+  int32_t cpu_count;
 } NinferDeviceOptions;
 
 typedef struct {
@@ -34,6 +43,7 @@ typedef struct {
   int32_t processors;
   int64_t total_bytes;
   int64_t free_bytes;
+  char pci_address[32];  // such as 0000:3B:00.0; empty on the CPU
 } NinferDeviceInfo;
 
 // Fails, with the reason, when the library was built without CUDA or the driver cannot be used.

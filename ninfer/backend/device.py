@@ -4,12 +4,15 @@ import ctypes.util
 import importlib.util
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from .control_groups import ControlGroups
 from .library import check, constants, ffi, library, text_of
+
+CudaSync = Literal["spin", "blocking", "yield", "auto"]
 
 
 def cuda_device_count() -> int:
@@ -40,7 +43,13 @@ class Device:
         processors: int | None = None,
         portable: bool = False,
         cublaslt: bool = True,
+        sync: CudaSync = "auto",
+        cores: Sequence[Collection[int]] = (),
     ) -> None:
+        """`cores` has the CPUs of one core for each of the CPU backend's threads, if they are to be pinned."""
+        assert len(cores) in (0, processors), "each thread needs a core"
+        core_of = {cpu: core for core, cpus in enumerate(cores) for cpu in cpus}
+        core_of_cpu = ffi.new("int32_t[]", [core_of.get(cpu, -1) for cpu in range(max(core_of, default=-1) + 1)])
         self.is_gpu = which != "cpu"
         self.cublaslt = find_cublaslt() if self.is_gpu and cublaslt else None
         path = ffi.new("char[]", os.fsencode(self.cublaslt)) if self.cublaslt else ffi.NULL
@@ -50,6 +59,9 @@ class Device:
             or (0 if self.is_gpu else ControlGroups().limit_cores(len(os.sched_getaffinity(0)))),
             "portable": portable,
             "cublaslt_path": path,
+            "sync": getattr(constants, f"NINFER_SYNC_{sync.upper()}"),
+            "core_of_cpu": core_of_cpu,
+            "cpu_count": len(core_of_cpu),
         }
         opened = ffi.new("NinferDevice**")
         check(library().ninfer_device_open(ffi.new("NinferDeviceOptions*", options), opened))
@@ -60,6 +72,14 @@ class Device:
         self.compute_capability: int = info.compute_capability
         self.processors: int = info.processors
         self.total_bytes: int = info.total_bytes
+        self.pci_address = text_of(info.pci_address).lower() or None
+
+    def nearby(self) -> AbstractContextManager[None]:
+        """Within this, the calling thread runs and takes host memory near the device, if it has been placed."""
+        return nullcontext()
+
+    def describe_placement(self) -> list[str]:
+        return []
 
     def _info(self) -> Any:
         info: Any = ffi.new("NinferDeviceInfo*")

@@ -1,6 +1,7 @@
 """Device memory: laid out first and allocated once, so that a plan is known before anything is loaded."""
 
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +40,8 @@ class Arena:
         space = constants.NINFER_MAPPED_MEMORY if self.mapped else constants.NINFER_DEVICE_MEMORY
         size = max(self.nbytes, ALIGNMENT)
         memory = ffi.new("void**")
-        check(library().ninfer_allocate(self.device.handle, space, size, memory))
+        with self.device.nearby() if self.mapped else nullcontext():
+            check(library().ninfer_allocate(self.device.handle, space, size, memory))
         self.base = int(ffi.cast("uintptr_t", memory[0]))
         self._allocation = Resource(self.device, library().ninfer_free, self.device.handle, space, memory[0], size)
 

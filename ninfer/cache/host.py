@@ -27,7 +27,7 @@ class Pinner:
         self._is_refused = False
 
     def pin(self, memory: NDArray[np.uint8]) -> None:
-        with self._lock:
+        with self._lock, self._device.nearby():
             if self._is_refused:
                 return
             if self._device.is_gpu:

@@ -84,6 +84,8 @@ ENGINE = Group("engine", (
     Option("--cuda-graph", "engine.", SWITCH, "replay decode steps as graphs", default="true"),
     Option("--portable-kernels", "engine.", SWITCH, "use only the kernels that every GPU runs"),
     Option("--threads", "engine.", _COUNT_OR_AUTO, "of the CPU backend", default="auto"),
+    Option("--affinity", "engine.", SWITCH, "place threads on cores, and memory near the GPU", default="true"),
+    Option("NINFER_CUDA_SYNC", None, choice(CHOICES["cuda_sync"]), name="cuda_sync"),
 ))
 
 SPECULATION = Group("speculative decoding", (
@@ -135,8 +137,6 @@ IDLE = Group("without effect", (
     Option("--max-long-anchors-per-continuation", None, COUNT, notice=_POOLED),
     Option("--swa-kv-dtype", "engine.", PHRASE, notice=OTHER_FAMILIES),
     Option("--gpu-timing", "observability.", SWITCH, notice="here: ninfer-bench times the GPU's work"),
-    Option("NINFER_CUDA_SYNC", None, choice(("spin", "blocking", "yield", "auto")).or_unset("auto"),
-           notice="here: CUDA chooses how to wait for the GPU, as under auto"),
 ))
 
 GENERATION = Group("generation", resets=("default", "model"), options=(

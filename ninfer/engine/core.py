@@ -60,7 +60,7 @@ class Core:
         self._lock = threading.Lock()  # guards the two below
         self._unfinished: set[Job] = set()
         self._refusal: str | None = None
-        self._thread = threading.Thread(target=self._serve, name="ninfer-engine", daemon=True)
+        self._thread = threading.Thread(target=self._serve_nearby, name="ninfer-engine", daemon=True)
         self._thread.start()
 
     @property
@@ -143,6 +143,10 @@ class Core:
         self._inbox.put(command)
 
     # ---- On the engine's thread ----
+
+    def _serve_nearby(self) -> None:
+        with self.device.nearby():
+            self._serve()
 
     def _serve(self) -> None:
         failure = None

@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from ..backend.device import CudaSync
 from ..backend.operands import MAX_WIDTH
 from ..errors import RequestError
 
@@ -28,6 +29,7 @@ CHOICES = {
     "spec_length_policy": get_args(LengthPolicy),
     "kv_dtype": get_args(KvDtype),
     "linear_state_dtype": get_args(StateDtype),
+    "cuda_sync": get_args(CudaSync),
 }
 _LEAST = {
     "max_context": 1,
@@ -68,7 +70,9 @@ class EngineOptions:
     memory_headroom: int = 512 << 20
     cuda_graph: bool = True
     portable_kernels: bool = False
-    threads: int | None = None
+    threads: int | None = None  # one for each physical core
+    affinity: bool = True
+    cuda_sync: CudaSync = "auto"
     spec: Spec = "auto"
     draft_tokens: int | None = None
     draft_model: str | os.PathLike[str] | None = None

@@ -6,6 +6,7 @@ from itertools import product
 from ..backend.device import Device, cuda_device_count
 from ..backend.operands import Format
 from ..errors import DeviceError
+from ..host.placed_device import PlacedDevice
 from ..models.architectures import builder_for
 from ..models.config import Config
 from ..models.decoder import Decoder
@@ -30,14 +31,14 @@ def open_device(options: EngineOptions) -> Device:
             if options.device != "auto":
                 raise
             log.info("Using the CPU: %s", error)
-    return Device("cpu", processors=options.threads, portable=options.portable_kernels)
+    return PlacedDevice("cpu", threads=options.threads, affinity=options.affinity, portable=options.portable_kernels)
 
 
 def _open_gpu(ordinal: int, options: EngineOptions) -> Device:
     count = cuda_device_count()
     if not 0 <= ordinal < count:
         raise DeviceError(f"there is no GPU {ordinal}; this machine has {count}")
-    device = Device(ordinal, portable=options.portable_kernels)
+    device = PlacedDevice(ordinal, affinity=options.affinity, portable=options.portable_kernels, sync=options.cuda_sync)
     if not device.cublaslt:
         log.warning("cuBLASLt was not found, so prefill is slower; install the nvidia-cublas package")
     return device
@@ -47,7 +48,7 @@ def load_model(
     device: Device, source: Source, options: EngineOptions, token_count: int | None = None
 ) -> tuple[Plan, Workspace]:
     plan, workspace, loader = _plan_model(device, source, options, token_count)
-    for line in (f"{source.name} on {device.name}", *plan.describe()):
+    for line in (f"{source.name} on {device.name}", *plan.describe(), *device.describe_placement()):
         log.info("%s", line)
     workspace.commit()
     loader.load(workspace.scratch)

@@ -92,10 +92,11 @@ def test_a_key_in_the_environment_is_never_lost(monkeypatch, config, capsys):
     assert "NINFER_API_KEY: the key is empty" in refusal("serve", capsys, "model")[1]
 
 
-@pytest.mark.parametrize(("mode", "notices"), [("spin", 1), ("blocking", 1), ("yield", 1), ("auto", 0)])
-def test_the_way_to_wait_is_accepted(monkeypatch, capsys, mode, notices):
+@pytest.mark.parametrize("mode", ["spin", "blocking", "yield", "auto"])
+def test_the_way_to_wait_reaches_the_engine(monkeypatch, capsys, mode):
     monkeypatch.setenv("NINFER_CUDA_SYNC", mode)
-    assert [notice.split()[0] for notice in parse("serve", "model").notices] == ["NINFER_CUDA_SYNC"] * notices
+    args = parse("serve", "model")
+    assert (engine_options(args).cuda_sync, args.notices) == (mode, [])
     monkeypatch.setenv("NINFER_CUDA_SYNC", "nap")
     assert "NINFER_CUDA_SYNC: 'nap' is not one of spin," in refusal("serve", capsys, "model")[1]
 

@@ -151,6 +151,8 @@ OWN_LOADING = [
     ("--pending-timeout unlimited", "engine.pending_timeout = 'unlimited'", "pending_timeout", None),
     ("--portable-kernels", "engine.portable_kernels = true", "portable_kernels", True),
     ("--threads 3", "engine.threads = 3", "threads", 3),
+    ("--no-affinity", "engine.affinity = false", "affinity", False),
+    ("--affinity", "engine.affinity = true", "affinity", True),
     ("--spec auto --draft-model a/b", "speculative = {backend = 'auto', draft_model = 'a/b'}", "draft_model", "a/b"),
     ("--spec mtp --draft-quantize none", "speculative = {backend = 'mtp', draft_quantize = 'none'}",
      "draft_quantize", "none"),
@@ -218,7 +220,7 @@ def test_nothing_is_declared_without_a_row_here_and_a_line_in_the_manual():
         spellings = {spelling.text for spelling in option.spellings}
         assert {text for text in spellings if text.startswith("--")} <= tested
         assert spellings | ({option.key} - {None}) <= manual
-    assert {name for *_, name, _ in rows} >= ENGINE_FIELDS
+    assert {name for *_, name, _ in rows} >= ENGINE_FIELDS - {"cuda_sync"}  # a variable alone: see test_options.py
 
 
 @pytest.mark.parametrize("command", ["ninfer", "serve", "perplexity", "bench"])
