@@ -78,24 +78,31 @@ class Report:
         if self.other_memory is not None:
             growth = f"changed by {self.memory_growth:+,} bytes" if self.memory_growth else "unchanged"
             lines.append(f"Memory beyond weights, KV and state: {size_text(self.other_memory)}, {growth} since start.")
+        experts = ""
+        if any(row.experts for row in self.decode):
+            experts = "  experts"
+            lines.append("Experts: the distinct routed ones that a round touches in a layer. Only those count as read.")
         if self.prefill:
             lines += ["", "Prefill   tokens       tok/s"]
             lines += [f"{row.tokens:16,}{row.tokens_per_second:12,.0f}" for row in self.prefill]
         if self.decode:
-            lines += ["", "Decode   context  lanes       tok/s  ms/round  GB read/token  of ceiling"]
+            lines += ["", f"Decode   context  lanes       tok/s  ms/round  GB read/token  of ceiling{experts}"]
             lines += [
                 f"{row.context:16,}{row.lanes:7}{row.tokens_per_second:12,.1f}"
                 f"{1000 * row.round_seconds:10.2f}"
-                f"{row.bytes_per_token / 1e9:15.3f}{row.ceiling_share:12.0%}"
+                f"{row.bytes_per_token / 1e9:15.3f}{row.ceiling_share:12.0%}{_experts_cell(row)}"
                 for row in self.decode
             ]
         if self.rounds:
             lines += ["", *(f"Drafts: {drafts}." for drafts in self.drafts)]
-            lines += ["Rounds   context  lanes    policy  plain ms  ms/round   ratio  drafts  tokens  accepted"]
+            lines += [
+                f"Rounds   context  lanes    policy  plain ms  ms/round   ratio  drafts  tokens  accepted{experts}"
+            ]
             lines += [
                 f"{row.context:16,}{row.lanes:7}{row.policy:>10}{1000 * row.plain_seconds:10.2f}"
                 f"{1000 * row.round_seconds:10.2f}{row.ratio:8.3f}{row.drafts_per_round:8.2f}"
                 f"{row.tokens_per_round:8.2f}{'-' if row.acceptance is None else f'{row.acceptance:.1%}':>10}"
+                f"{_experts_cell(row)}"
                 for row in self.rounds
             ]
         if self.json_schema:
@@ -106,6 +113,10 @@ class Report:
                 for row in self.json_schema
             ]
         return "\n".join(lines)
+
+
+def _experts_cell(row: Decode | Rounds) -> str:
+    return "" if row.experts is None else f"{row.experts:9.1f}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -17,10 +17,12 @@ from ..backend.program import Program
 from ..cache.pool import pages_for
 from ..errors import RequestError
 from .core import Core, Ticket
+from .expert_tally import ExpertTally, Touched
 from .request import Guide, Listener, Sampling, TokenRequest, Update
 from .workspace import Workspace
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # what Qwen recommends
+_MOST_TALLIED_ROUNDS = 16
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,13 @@ class Decode:
     runs: list[float]
     bytes_per_token: int  # a round's weights, KV and state, shared among its tokens
     ceiling_share: float
+    experts: float | None  # of a mixture: the distinct routed ones that a round touches in a layer
 
 
 class Timed(NamedTuple):
     runs: list[float]  # the seconds of a round in each
     updates: list[Update]  # of every lane in those runs
+    touched: Touched | None = None  # during the warm-up
 
     def rate(self, lanes: int) -> float:
         """Tokens a second, of all lanes together."""
@@ -76,10 +80,11 @@ class Rounds:
     drafts_per_round: float  # of one lane, like the next
     tokens_per_round: float
     acceptance: float | None  # the share of the drafts
+    experts: float | None  # as in Decode; only if all rounds are alike
 
     @classmethod
     def beside(cls, plain: Decode, policy: str, timed: Timed) -> Self:
-        runs, updates = timed
+        runs, updates, touched = timed
         seconds, drafted = statistics.median(runs), sum(update.drafted for update in updates)
         return cls(
             lanes=plain.lanes,
@@ -92,6 +97,7 @@ class Rounds:
             drafts_per_round=drafted / len(updates),
             tokens_per_round=statistics.fmean(len(update.tokens) for update in updates),
             acceptance=sum(update.accepted for update in updates) / drafted if drafted else None,
+            experts=touched.experts if touched and policy == "fixed" else None,
         )
 
 
@@ -112,13 +118,15 @@ class Benchmark:
 
     def decode(self, lanes: int, context: int, tokens: int) -> Decode:
         plan, rounds = self._core.plan, (1 + self._runs) * tokens
-        rates = [lanes / seconds for seconds in self.time_rounds(lanes, context, tokens).runs]
+        runs, _, touched = self.time_rounds(lanes, context, tokens)
+        rates = [lanes / seconds for seconds in runs]
         rate = statistics.median(rates)
 
         mean_context = context + (tokens + rounds) // 2
         kv = mean_context * plan.kv // (plan.limits.pages * PAGE_TOKENS)
-        read = plan.streamed_weights // lanes + kv + plan.state // plan.limits.lanes
-        return Decode(lanes, context, lanes / rate, rate, rates, read, read * rate / self.read_ceiling)
+        experts, expert_bytes = touched or (None, 0)
+        read = (plan.streamed_weights + expert_bytes) // lanes + kv + plan.state // plan.limits.lanes
+        return Decode(lanes, context, lanes / rate, rate, rates, read, read * rate / self.read_ceiling, experts)
 
     def guided(
         self, lanes: int, context: int, rounds: int, drafts: str, new_guide: Callable[[], Guide | None]
@@ -147,6 +155,7 @@ class Benchmark:
         def listener_for(lane: int) -> Listener:
             return lambda update: arrivals.put((lane, time.perf_counter(), update))
 
+        self._core.inspect(lambda workspace: _open_tally(workspace, lanes, rounds))
         tickets = [
             self._submit(context, None, listener_for(lane), guides[lane] if guides else None) for lane in range(lanes)
         ]
@@ -164,8 +173,8 @@ class Benchmark:
         finally:
             for ticket in tickets:
                 ticket.cancel()
-            self._core.inspect(lambda workspace: workspace.device.synchronize())
-        return Timed([float(seconds / rounds) for seconds in np.diff(last[rounds::rounds])], updates)
+            touched = self._core.inspect(_close_tally)
+        return Timed([float(seconds / rounds) for seconds in np.diff(last[rounds::rounds])], updates, touched)
 
     def _submit(self, length: int, max_tokens: int | None, listener: Listener, guide: Guide | None = None) -> Ticket:
         prompt = self._random.integers(self._core.token_count, size=length).tolist()
@@ -183,6 +192,17 @@ class Benchmark:
             marks.append(Event(device).record())
         marks[-1].wait()
         return weights.nbytes / statistics.median(map(Event.seconds_since, marks[1:], marks))
+
+
+def _open_tally(workspace: Workspace, lanes: int, warm_up: int) -> None:
+    if mixtures := workspace.model.mixtures:  # counted rounds are slow, so they must end well before the warm-up does
+        workspace.tally = ExpertTally(workspace.device, mixtures, lanes, min(-(-warm_up // 2), _MOST_TALLIED_ROUNDS))
+
+
+def _close_tally(workspace: Workspace) -> Touched | None:
+    workspace.device.synchronize()
+    tally, workspace.tally = workspace.tally, None
+    return tally.close() if tally else None
 
 
 def _checked(update: Update) -> Update:

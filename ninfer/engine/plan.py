@@ -15,6 +15,7 @@ from .speculation import NO_DRAFTS, Strategy
 from .workspace import Workspace, lay_out_state
 
 _GPU_CHUNKS = (4096, 2048, 1024, 512, 256)  # the first that fits is taken
+_MIXTURE_GPU_CHUNKS = (8192, *_GPU_CHUNKS)  # each expert sees only a few of a chunk's rows
 _CPU_CHUNKS = (512, 256, 128)
 _SHORTEST_AUTOMATIC_CONTEXT = 4096
 _LARGEST_CUDA_CONTEXT = 768 << 20
@@ -85,7 +86,7 @@ def plan_memory(
         fewest_blocks = _blocks_in(options, block_bytes, state, overhang)
         fewest_blocks = fewest_blocks if reuses else min(fewest_blocks, most_pages)
         fewest_pages = min(fewest_pages, fewest_blocks)
-    automatic = _GPU_CHUNKS if device.is_gpu else _CPU_CHUNKS
+    automatic = (_MIXTURE_GPU_CHUNKS if model.mixtures else _GPU_CHUNKS) if device.is_gpu else _CPU_CHUNKS
 
     for chunk in [options.prefill_chunk] if options.prefill_chunk else automatic:
         chunk = min(chunk, most_pages * PAGE_TOKENS)

@@ -143,7 +143,10 @@ class Runner:
     def _program_for(self, step: Step) -> Program:
         limits = self._workspace.limits
         if step.decode:
-            return self._decode[decode_shape(limits, len(step.spans), step.kind)]
+            shape, tally = decode_shape(limits, len(step.spans), step.kind), self._workspace.tally
+            if tally and (uses := tally.take(len(step.spans))):
+                return self._workspace.record(shape, uses).finish(self._workspace.scratch)
+            return self._decode[shape]
         return self._prefill(prefill_shape(limits, sum(rows for _, rows in step.spans), len(step.spans)))
 
     def _admit(self, slot: int, job: Job, start: int) -> None:

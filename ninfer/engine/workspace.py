@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backend import ops
 from ..backend.device import Device
-from ..backend.memory import Arena
+from ..backend.memory import Arena, Tensor
 from ..backend.operands import LANE, ODDS, OUTPUT_RING, ROUND, ROW, SEQUENCE, SIGNAL, Batch, Lanes, Masks
 from ..backend.program import Program
 from ..cache.layout import Layout
@@ -22,6 +22,7 @@ from ..models.speculation import (
     Speculation,
 )
 from ..weights.loader import STAGING_BYTES
+from .expert_tally import ExpertTally
 from .scheduler import Limits
 from .shapes import Shape, decode_shapes, typical_prefill_shapes
 
@@ -92,6 +93,7 @@ class Workspace:
             bits=self._mapped.reserve((limits.lanes, width, -(-token_count // 32)), np.uint32),
         )
 
+        self.tally: ExpertTally | None = None  # while a benchmark counts experts
         self.drafting: Drafting | None = None
         if drafter:
             assert speculation.head, "a drafter needs a head"
@@ -109,10 +111,12 @@ class Workspace:
         self.arena.commit()
         self._mapped.commit()
 
-    def record(self, shape: Shape) -> Program:
+    def record(self, shape: Shape, uses: Tensor | None = None) -> Program:
+        """`uses` is as in `Decoder.record`."""
         program, drafting = Program(self.device), self.drafting
         batch = self._open(program, shape)
-        logits = self.model.record(program, batch, self.activations, self._states, drafting.tap if drafting else None)
+        tap = drafting.tap if drafting else None
+        logits = self.model.record(program, batch, self.activations, self._states, tap, uses)
         if shape.width:
             ops.wait(program, self.signal, MASK_TIMEOUT_SECONDS, self.masks.enabled)
         ops.mask(program, batch, logits, self.masks, self.lanes.counts.shape[1])

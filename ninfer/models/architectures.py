@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..errors import ModelError
 from ..weights.loader import Loader
-from . import llama, qwen3, qwen3_5
+from . import llama, qwen3, qwen3_5, qwen3_5_moe
 from .config import Config
 from .decoder import Decoder
 from .formats import StateFormats
@@ -13,6 +13,7 @@ Builder = Callable[[Config, Loader, StateFormats], Decoder]
 
 _BUILDERS: dict[str, Builder] = {
     **dict.fromkeys(qwen3_5.MODEL_TYPES, qwen3_5.build),
+    **dict.fromkeys(qwen3_5_moe.MODEL_TYPES, qwen3_5_moe.build),
     "qwen3": qwen3.build,
     "llama": llama.build,
 }

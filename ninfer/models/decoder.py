@@ -1,7 +1,7 @@
 """A stack of layers between an embedding and a head: from a batch's tokens to its logits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ..backend.memory import BF16, Arena, Tensor
 from ..backend.operands import Batch, Matrix, Normed, Residual
 from ..backend.program import Program
 from .formats import StateFormats
-from .layers import Layer, Pass, State, row_stride
+from .layers import Layer, Mixture, Pass, State, row_stride
 
 Tap = Callable[[Program, int, Tensor], None]  # is shown the residual stream after each block
 
@@ -46,8 +46,13 @@ class Decoder:
     @property
     def streamed_bytes(self) -> int:
         """The weights that every step reads in full."""
-        matrices = [self.head, *(matrix for layer in self.layers for matrix in (*layer.project, layer.out))]
+        matrices = [self.head, *(matrix for layer in self.layers for matrix in layer.streamed)]
         return sum(matrix.data.nbytes for matrix in matrices)
+
+    @property
+    def mixtures(self) -> list[Mixture]:
+        """One for each block, or none."""
+        return [layer for layer in self.layers if isinstance(layer, Mixture)]
 
     def reserve_activations(self, arena: Arena, rows: int, sequences: int, width: int) -> Activations:
         return Activations(
@@ -59,15 +64,24 @@ class Decoder:
         )
 
     def record(
-        self, program: Program, batch: Batch, buffers: Activations, states: Sequence[State], tap: Tap | None = None
+        self,
+        program: Program,
+        batch: Batch,
+        buffers: Activations,
+        states: Sequence[State],
+        tap: Tap | None = None,
+        uses: Tensor | None = None,
     ) -> Tensor:
-        """Returns the logits of every row, or for a prefill of each sequence's last."""
+        """Returns the logits of every row, or for a prefill of each sequence's last.
+
+        `uses` is int32 [blocks, experts], and gains the number of rows that choose each.
+        """
         step = buffers.pass_of(program, batch)
         first_norm, *next_norms = [*(layer.norm for layer in self.layers), self.norm]
 
         ops.embed(program, batch, self.embedding, step.residual, first_norm)
         for index, (layer, state, next_norm) in enumerate(zip(self.layers, states, next_norms, strict=True)):
-            layer.record(step, state, next_norm)
+            layer.record(replace(step, uses=uses[index // 2]) if uses else step, state, next_norm)
             if tap and index % 2:
                 tap(program, index // 2, step.residual.values)
         final = step.residual.normed

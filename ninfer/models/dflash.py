@@ -19,7 +19,7 @@ from .config import Config
 from .decoder import Decoder
 from .dflash2 import Additions
 from .drafter import Drafter, Drafting, Room, narrowed
-from .layers import Attention, Layer, State
+from .layers import Attention, DenseLayer, State
 from .parts import Parts
 
 Kind = Literal["dflash", "dflash2"]
@@ -73,7 +73,7 @@ def _build(kind: Kind, parts: Parts, target: Decoder) -> "DFlash":
     if config.get("layer_types") is None:
         config.choice("use_sliding_window", False)
 
-    layers: list[Layer] = []
+    layers: list[DenseLayer] = []
     for index, layer_type in enumerate(parts.layer_types("full_attention", "sliding_attention")):
         block = f"layers.{index}"
         layers += [_attention(parts, block, target, sliding=layer_type == "sliding_attention"), parts.mlp(block)]
@@ -113,7 +113,7 @@ class DFlash:
     taps: Sequence[int]  # the target's blocks, in the order of fc's inputs
     fc: Matrix
     hidden_norm: Tensor
-    layers: Sequence[Layer]
+    layers: Sequence[DenseLayer]
     norm: Tensor
     eps: float
     additions: Additions | None
@@ -121,7 +121,7 @@ class DFlash:
     most_drafts = MAX_WIDTH - 1
 
     @property
-    def stateful(self) -> Sequence[Layer]:
+    def stateful(self) -> Sequence[DenseLayer]:
         return self.layers
 
     def reserve(self, room: Room, states: Sequence[State]) -> Drafting:

@@ -10,7 +10,7 @@ from ..backend import ops
 from ..backend.memory import BF16, Arena, Tensor
 from ..backend.operands import BLOCK_CONV_GROUP, SELECTOR_CANDIDATES, Lanes, Logits, Matrix
 from ..errors import ModelError
-from .layers import Layer, Pass, State, row_stride
+from .layers import DenseLayer, Pass, State, row_stride
 from .parts import Parts
 
 _SIDES, _TAPS = 2, 2
@@ -65,7 +65,7 @@ class ReservedAdditions:
         self._between = arena.reserve((rows, weights.project.inputs), BF16)
         self._projected = arena.reserve((rows, weights.project.outputs), np.float32)
 
-    def record_convolved(self, index: int, layer: Layer, step: Pass, state: State, next_norm: Tensor) -> None:
+    def record_convolved(self, index: int, layer: DenseLayer, step: Pass, state: State, next_norm: Tensor) -> None:
         """In place of `layer.record`, for the drafter's layer of this index."""
         convolution, program, rows = self._weights.convolutions[index], step.program, step.batch.rows.shape[0]
         dynamic, between = self._dynamic[:rows], self._between[:rows]

@@ -9,6 +9,8 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ..backend import ops
 from ..backend.memory import BF16, Tensor
 from ..backend.operands import (
@@ -19,6 +21,8 @@ from ..backend.operands import (
     Batch,
     DeltaHeads,
     DeltaState,
+    Expert,
+    ExpertBank,
     Matrix,
     Normed,
     Residual,
@@ -47,6 +51,7 @@ class Pass:
     residual: Residual
     inner: Tensor  # what a layer's first matmul writes
     mixed: Tensor  # what a mixer makes of that
+    uses: Tensor | None = None  # where a mixture counts the rows that choose each expert
 
     def buffers(self, layer: "Layer") -> tuple[Tensor, Tensor]:
         rows = self.batch.rows.shape[0]
@@ -58,7 +63,6 @@ class Layer(ABC):
     norm: Tensor
     eps: float
     project: list[Matrix]
-    out: Matrix
 
     @property
     def inner_width(self) -> int:
@@ -66,7 +70,12 @@ class Layer(ABC):
 
     @property
     def mixed_width(self) -> int:
-        return self.out.inputs
+        return 0
+
+    @property
+    @abstractmethod
+    def streamed(self) -> list[Matrix]:
+        """The weights that every step reads in full."""
 
     @property
     def paged_bytes(self) -> int:
@@ -84,6 +93,24 @@ class Layer(ABC):
     def settle(self, step: Pass, state: State) -> None:  # noqa: B027
         """Brings the accepted drafts into the state. Most layers have them there already."""
 
+    @abstractmethod
+    def record(self, step: Pass, state: State, next_norm: Tensor) -> None: ...
+
+
+@dataclass(frozen=True)
+class DenseLayer(Layer):
+    """One whose last matmul is the same for every row."""
+
+    out: Matrix
+
+    @property
+    def mixed_width(self) -> int:
+        return self.out.inputs
+
+    @property
+    def streamed(self) -> list[Matrix]:
+        return [*self.project, self.out]
+
     def record(self, step: Pass, state: State, next_norm: Tensor) -> None:
         mixed = self.mix(step, state, step.residual.normed)
         ops.add_linear(step.program, mixed, self.out, step.residual, next_norm)
@@ -94,7 +121,7 @@ class Layer(ABC):
 
 
 @dataclass(frozen=True)
-class Mlp(Layer):
+class Mlp(DenseLayer):
     """SwiGLU. `project` is one matrix, of gate and up rows interleaved."""
 
     @property
@@ -112,7 +139,33 @@ class Mlp(Layer):
 
 
 @dataclass(frozen=True)
-class Attention(Layer):
+class Mixture(Layer):
+    """Each row goes through its `chosen` likeliest experts and a shared one. `project` is the router, and then the
+    shared expert's gate.
+    """
+
+    routed: ExpertBank
+    shared: Expert
+    chosen: int
+
+    @property
+    def inner_width(self) -> int:
+        return 2 * super().inner_width  # the logits are FP32
+
+    @property
+    def streamed(self) -> list[Matrix]:
+        return [*self.project, self.shared.gate_up, self.shared.down]
+
+    def record(self, step: Pass, state: State, next_norm: Tensor) -> None:
+        program, batch, residual, eps = step.program, step.batch, step.residual, self.eps
+        logits = step.inner.view((batch.rows.shape[0], super().inner_width), np.float32)
+        ops.linear(program, residual.normed, self.project, logits, eps=eps)
+        experts = self.routed, self.shared
+        ops.experts(program, batch, logits, *experts, residual, next_norm, chosen=self.chosen, eps=eps, uses=step.uses)
+
+
+@dataclass(frozen=True)
+class Attention(DenseLayer):
     """Its keys and values are in the pool's pages, or in a ring of pages in each slot."""
 
     heads: AttentionHeads
@@ -138,7 +191,7 @@ class Attention(Layer):
 
 
 @dataclass(frozen=True)
-class DeltaNet(Layer):
+class DeltaNet(DenseLayer):
     """Gated DeltaNet: a recurrent state and the convolution's latest inputs, in place of a KV cache."""
 
     heads: DeltaHeads

@@ -13,16 +13,16 @@ from ..backend.operands import Batch, Format, Matrix
 from ..backend.program import Program
 from ..errors import ModelError
 from ..weights.loader import Loader
-from . import qwen3_5
+from . import qwen3_5, qwen3_5_moe
 from .config import Config
 from .decoder import Decoder
 from .drafter import Drafter, Drafting, Room, Stateful, narrowed
-from .layers import Attention, Mlp, Pass, State
+from .layers import Attention, Layer, Pass, State
 
 
 def has_mtp(config: Config, loader: Loader) -> bool:
     """Configs announce the layer even where a re-save has dropped it, so only its weights count."""
-    return config.get("model_type") in qwen3_5.MODEL_TYPES and "mtp.fc" in loader.checkpoint
+    return config.get("model_type") in qwen3_5.MODEL_TYPES + qwen3_5_moe.MODEL_TYPES and "mtp.fc" in loader.checkpoint
 
 
 def build(config: Config, loader: Loader, target: Decoder, quantize: Format | None) -> Drafter:
@@ -31,13 +31,14 @@ def build(config: Config, loader: Loader, target: Decoder, quantize: Format | No
     config.choice("mtp_num_hidden_layers", 1)
     config.choice("mtp_use_dedicated_embeddings", False)
     parts = qwen3_5.parts_of(config, loader.reading(loader.checkpoint, quantize), target.formats)
+    sparse = config.get("model_type") in qwen3_5_moe.MODEL_TYPES
     return Mtp(
         target,
         embedding_norm=parts.norm("mtp.pre_fc_norm_embedding", parts.hidden),
         hidden_norm=parts.norm("mtp.pre_fc_norm_hidden", parts.hidden),
         fc=parts.loader.linear("mtp.fc", parts.hidden, 2 * parts.hidden),
         attention=parts.attention("mtp.layers.0", head_norms=True, gated=True, queries_apart=True),
-        mlp=parts.mlp("mtp.layers.0"),
+        mlp=qwen3_5_moe.mixture(parts, "mtp.layers.0") if sparse else parts.mlp("mtp.layers.0"),
         norm=parts.norm("mtp.norm", parts.hidden),
     )
 
@@ -62,7 +63,7 @@ class Mtp:
     hidden_norm: Tensor
     fc: Matrix
     attention: Attention
-    mlp: Mlp
+    mlp: Layer
     norm: Tensor
 
     kind = "mtp"

@@ -14,6 +14,8 @@ from .formats import StateFormats
 from .layers import Attention, Layer, Mlp
 from .rope import Rope, max_positions, rope_of
 
+LayerBuilder = Callable[[str], Layer]  # from its block's name
+
 _HEAD_SIZES = (64, 128, 256)
 
 
@@ -74,21 +76,19 @@ class Parts:
         )
 
     def mlp(self, block: str) -> Mlp:
-        module, width = f"{block}.mlp", self.config.size("intermediate_size")
-        return Mlp(
-            norm=self.norm(f"{block}.post_attention_layernorm", self.hidden),
-            eps=self.eps,
-            project=[self.loader.interleaved(f"{module}.gate_proj", f"{module}.up_proj", width, self.hidden)],
-            out=self.loader.linear(f"{module}.down_proj", self.hidden, width),
-        )
+        norm = self.norm(f"{block}.post_attention_layernorm", self.hidden)
+        weights = self.loader.swiglu(f"{block}.mlp", self.config.size("intermediate_size"), self.hidden)
+        return Mlp(norm, self.eps, [weights.gate_up], weights.down)
 
-    def decoder(self, mixers: dict[str, Callable[[str], Layer]], layer_types: list[str] | None = None) -> Decoder:
-        """Each block is a mixer and an MLP. `mixers` builds one, from its block's name, for each type of layer."""
+    def decoder(
+        self, mixers: dict[str, LayerBuilder], layer_types: list[str] | None = None, mlp: LayerBuilder | None = None
+    ) -> Decoder:
+        """Each block is a mixer and an MLP. `mixers` has a builder for each type of layer."""
         self.config.choice("use_sliding_window", False)
         layers: list[Layer] = []
         for index, kind in enumerate(self.layer_types(*mixers, default=layer_types)):
             block = f"{self._root}.layers.{index}"
-            layers += [mixers[kind](block), self.mlp(block)]
+            layers += [mixers[kind](block), (mlp or self.mlp)(block)]
 
         tokens = self.config.size("vocab_size")
         tied = self.config.choice("tie_word_embeddings", False, True)

@@ -10,7 +10,7 @@ from .config import Config
 from .decoder import Decoder
 from .formats import UNQUANTIZED, StateFormats
 from .layers import DeltaNet
-from .parts import Parts
+from .parts import LayerBuilder, Parts
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
 
@@ -29,13 +29,18 @@ def parts_of(config: Config, loader: Loader, formats: StateFormats) -> Parts:
 
 def build(config: Config, loader: Loader, formats: StateFormats = UNQUANTIZED) -> Decoder:
     parts = parts_of(config, loader, formats)
-    interval = config.size("full_attention_interval", 4)
+    return decoder(parts, parts.mlp)
+
+
+def decoder(parts: Parts, mlp: LayerBuilder) -> Decoder:
+    interval = parts.config.size("full_attention_interval", 4)
     return parts.decoder(
         {
             "linear_attention": partial(_delta_net, parts),
             "full_attention": partial(parts.attention, head_norms=True, gated=True),
         },
         ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(parts.depth)],
+        mlp,
     )
 
 

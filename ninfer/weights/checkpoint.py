@@ -21,7 +21,7 @@ class Checkpoint(Protocol):
         """A small tensor, by its full name."""
 
     def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource | Stacked:
-        """With its rows in the order that Hugging Face checkpoints have them."""
+        """With its rows in the order that Hugging Face checkpoints have them. Fused experts count as one matrix."""
 
 
 class StoredCheckpoint:
@@ -35,7 +35,7 @@ class StoredCheckpoint:
             self._modules[module].add(part)
 
     def __contains__(self, module: str) -> bool:
-        return module in self._modules
+        return module in self._modules or module in self._tensors
 
     def array(self, name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
         values = checked_tensor(self._tensors, name, FLOATS, shape).astype(np.float32)

@@ -1,9 +1,10 @@
 """Gives each parameter its place on the device first, and fills the places once the memory plan is accepted."""
 
 import copy
+import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
 
@@ -11,17 +12,18 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from tqdm import tqdm
 
-from ..backend import ops
 from ..backend.device import Device
 from ..backend.library import constants
 from ..backend.memory import Arena, Tensor
-from ..backend.operands import INTERLEAVE_ROWS, NVFP4_GROUP, Encoding, Format, Matrix
+from ..backend.operands import INTERLEAVE_ROWS, NVFP4_GROUP, Encoding, Expert, ExpertBank, Format, Matrix
 from ..errors import ModelError
 from .checkpoint import Checkpoint
+from .filling import Part, Target, fill, loads, prepared
 from .matrices import NEVER_QUANTIZED, MatrixSource, Quantized, Run, Stacked
 from .read_ahead import ahead
-from .staging import Staging
-from .stored import Decoded, OnHost, Recoded, Stored, common_encoding
+from .stored import Decoded, Recoded, Stored, common_encoding
+
+log = logging.getLogger("ninfer")
 
 STAGING_BYTES = 32 << 20
 _MOST_JOINED: int = constants.NINFER_MAX_JOINED
@@ -41,16 +43,6 @@ class Tables:
 _AS_STORED = Tables()
 
 
-@dataclass(frozen=True)
-class _Part:
-    """A run, and the rows of a matrix that it fills."""
-
-    run: Run
-    target: Matrix
-    first_row: int
-    interleaved: bool = False
-
-
 class Loader:
     def __init__(
         self, device: Device, checkpoint: Checkpoint, quantize: Format | None = None, tables: Tables = _AS_STORED
@@ -62,7 +54,7 @@ class Loader:
         self._quantize = quantize
         self._tables = tables
         self._constants: list[tuple[Tensor, NDArray[np.float32]]] = []
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
 
     def reading(self, checkpoint: Checkpoint, quantize: Format | None) -> Self:
         """A loader for a drafter. What it places is counted, allocated and filled with this one's."""
@@ -107,7 +99,7 @@ class Loader:
 
     def linear(self, module: str, outputs: int, inputs: int) -> Matrix:
         found = self._find(module, outputs, inputs)
-        return self._stack([self._narrowed(run) for run in _alike(found.runs)], inputs)
+        return self._stack(self._as_one(found.runs), inputs)
 
     def joined(self, outputs: Mapping[str, int], inputs: int) -> list[Matrix]:
         """Projections of one input, by module."""
@@ -123,18 +115,31 @@ class Loader:
             groups[smallest] += groups.pop(smallest + 1)
         return [self._stack(group, inputs) for group in groups]
 
-    def interleaved(self, gate: str, up: str, outputs: int, inputs: int) -> Matrix:
-        """The two halves of a SwiGLU as one matrix."""
-        found = [run for module in (gate, up) for run in self._find(module, outputs, inputs).runs]
-        runs = [self._narrowed(run) for run in _alike(found)]
-        if any(run.rows % INTERLEAVE_ROWS for run in runs):
-            raise ModelError(f"the rows of {gate} and {up} must come in multiples of {INTERLEAVE_ROWS}")
-        matrix, placed = self.reserve(runs[0].source.encoding, 2 * outputs, inputs), 0
-        for run in runs:
-            half, row = divmod(placed, outputs)
-            self._parts.append(_Part(run, matrix, 2 * row + half * INTERLEAVE_ROWS, interleaved=True))
-            placed += run.rows
-        return matrix
+    def swiglu(self, module: str, width: int, hidden: int) -> Expert:
+        """An MLP that is `width` wide inside."""
+        gate_up, down = self._mlp_runs([module], width, hidden)
+        gate_up, down = self._as_one(gate_up), self._as_one(down)
+        expert = Expert(
+            self.reserve(gate_up[0].source.encoding, 2 * width, hidden),
+            self.reserve(down[0].source.encoding, hidden, width),
+        )
+        self._place(gate_up, Target(expert.gate_up, interleaved=True))
+        self._place(down, Target(expert.down))
+        return expert
+
+    def experts(self, module: str, count: int, width: int, hidden: int) -> ExpertBank:
+        """From two fused tensors, or from a module for each expert."""
+        if f"{module}.gate_up_proj" in self.checkpoint:
+            gate_up: Sequence[Run] = self._find(f"{module}.gate_up_proj", count * 2 * width, hidden).runs
+            down: Sequence[Run] = self._find(f"{module}.down_proj", count * hidden, width).runs
+        else:
+            gate_up, down = self._mlp_runs([f"{module}.{index}" for index in range(count)], width, hidden)
+        gate_up, down = self._as_bank(module, "gate and up", gate_up), self._as_bank(module, "down", down)
+        bank = ExpertBank.reserve(self.arena, count, gate_up[0].source.encoding, down[0].source.encoding, hidden, width)
+        for runs, matrix in ((gate_up, bank.first.gate_up), (down, bank.first.down)):
+            self.bytes_by_format[matrix.format] += count * matrix.data.nbytes
+            self._place(runs, Target(matrix, interleaved=runs is gate_up, stride=bank.expert_bytes))
+        return bank
 
     def load(self, staging: Tensor) -> None:
         """Allocates and fills everything, through `staging`, and lets go of the checkpoint's files."""
@@ -143,11 +148,11 @@ class Loader:
             self.host_arena.commit()
         for tensor, values in self._constants:
             tensor.upload(values)
-        total = sum(part.run.rows * part.target.inputs for part in self._parts)
+        total = sum(part.weights for part in self._parts)
         with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
-            for slab in ahead(_prepared, (slab for part in self._parts for slab in _slabs(part, staging))):
-                _load_slab(slab, Staging(staging))
-                bar.update(slab.run.rows * slab.target.inputs)
+            for load in ahead(prepared, loads(self._parts, min(staging.nbytes, STAGING_BYTES))):
+                fill(load, staging)
+                bar.update(sum(part.weights for part in load))
             self.arena.device.synchronize()
         del self._constants, self._parts, self.checkpoint
 
@@ -155,6 +160,30 @@ class Loader:
         if inputs % NVFP4_GROUP:
             raise ModelError(f"{module} has {inputs} inputs; NInfer needs a multiple of {NVFP4_GROUP}")
         return Stacked.of(self.checkpoint.matrix(module, outputs, inputs), outputs)
+
+    def _mlp_runs(self, modules: Sequence[str], width: int, hidden: int) -> tuple[Sequence[Run], Sequence[Run]]:
+        """Each one's gate and up, and each one's down."""
+        gate_up: list[Run] = []
+        down: list[Run] = []
+        for module in modules:
+            gate, up = f"{module}.gate_proj", f"{module}.up_proj"
+            runs = self._find(gate, width, hidden).runs + self._find(up, width, hidden).runs
+            if any(run.rows % INTERLEAVE_ROWS for run in runs):
+                raise ModelError(f"the rows of {gate} and {up} must come in multiples of {INTERLEAVE_ROWS}")
+            gate_up += runs
+            down += self._find(f"{module}.down_proj", hidden, width).runs
+        return gate_up, down
+
+    def _as_bank(self, module: str, side: str, runs: Sequence[Run]) -> Sequence[Run]:
+        placed = self._as_one(runs)
+        if len(formats := {run.source.encoding.format for run in runs}) > 1:
+            found, wide = " and ".join(each.name for each in sorted(formats)), placed[0].source.encoding.format.name
+            log.warning("The %s matrices of %s mix %s, so all are widened to %s", side, module, found, wide)
+        return placed
+
+    def _as_one(self, runs: Sequence[Run]) -> Sequence[Run]:
+        """In the one encoding that they are to run in."""
+        return [self._narrowed(run) for run in _alike(runs)]
 
     def _narrowed(self, run: Run) -> Run:
         """What a checkpoint has quantized already stays as it is."""
@@ -164,11 +193,15 @@ class Loader:
     def _stack(self, runs: Sequence[Run], inputs: int, on_host: bool = False) -> Matrix:
         runs = _alike(runs)
         shape = runs[0].source.encoding, sum(run.rows for run in runs), inputs
-        matrix, first_row = Matrix.reserve(self.host_arena, *shape) if on_host else self.reserve(*shape), 0
-        for run in runs:
-            self._parts.append(_Part(run, matrix, first_row))
-            first_row += run.rows
+        matrix = Matrix.reserve(self.host_arena, *shape) if on_host else self.reserve(*shape)
+        self._place(runs, Target(matrix))
         return matrix
+
+    def _place(self, runs: Sequence[Run], target: Target) -> None:
+        first_row = 0
+        for run in runs:
+            self._parts.append(Part(run, target, first_row))
+            first_row += run.rows
 
 
 def _shrunk(run: Run, format: Format | None) -> Run:
@@ -200,39 +233,5 @@ def _alike(runs: Sequence[Run]) -> Sequence[Run]:
 
 def fill_rows(target: Matrix, first_row: int, source: MatrixSource, rows: int, staging: Tensor) -> None:
     """Queues the replacement of some rows of a matrix that is already allocated."""
-    for slab in _slabs(_Part(Run(source, 0, rows), target, first_row), staging):
-        _load_slab(slab, Staging(staging))
-
-
-def _slabs(part: _Part, staging: Tensor) -> Iterator[_Part]:
-    """Pieces that fit the staging area."""
-    (source, first, last), room = part.run, min(staging.nbytes, STAGING_BYTES)
-    if isinstance(source, Stored):  # its scales and zeros take less than a bit for each weight
-        fitting = Staging.rows_within(room, part.target.inputs, source.format.bits + 1)
-    else:
-        fitting = Staging.rows_within(room, part.target.inputs)
-    rows = fitting // INTERLEAVE_ROWS * INTERLEAVE_ROWS
-    if rows <= 0:
-        raise ModelError(f"a matrix has {part.target.inputs:,} inputs, which is more than NInfer can load")
-    for start in range(first, last, rows):
-        first_row = part.first_row + (start - first) * (2 if part.interleaved else 1)
-        yield replace(part, run=Run(source, start, min(start + rows, last)), first_row=first_row)
-
-
-def _prepared(slab: _Part) -> _Part:
-    """With the host's work done."""
-    source, first, last = slab.run
-    if isinstance(source, OnHost):
-        source = source.excerpt(first, last)
-    elif isinstance(source, Quantized) and isinstance(source.source, OnHost):
-        source = replace(source, source=source.source.excerpt(first, last))
-    else:
-        return slab
-    return replace(slab, run=Run(source, 0, last - first))
-
-
-def _load_slab(slab: _Part, staging: Staging) -> None:
-    source, first, last = slab.run
-    staged = source.stage(staging, first, last)
-    ops.pack(staging.program, staged, slab.target, slab.first_row, interleaved=slab.interleaved)
-    staging.program.finish().run()
+    for load in loads([Part(Run(source, 0, rows), Target(target), first_row)], min(staging.nbytes, STAGING_BYTES)):
+        fill(load, staging)

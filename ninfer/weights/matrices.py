@@ -14,7 +14,8 @@ from ..backend.operands import ROW, SEQUENCE, Batch, Encoding, Format, Matrix, N
 from .staging import Staging
 from .stored import Stored
 
-NEVER_QUANTIZED = ("in_proj_a", "in_proj_b")  # the delta rule's gates: tiny, and their errors accumulate in its state
+# All are tiny. The errors of the delta rule's gates accumulate in its state, and a router's change the experts chosen.
+NEVER_QUANTIZED = ("in_proj_a", "in_proj_b", "mlp.gate", "shared_expert_gate")
 _SPAN: int = constants.NINFER_SQUARES_SPAN
 
 

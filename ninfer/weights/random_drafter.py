@@ -34,7 +34,8 @@ def drafter_config(kind: str, target: Mapping[str, Any]) -> dict[str, Any]:
     """`target` is the text model's config."""
     shape = _shape(kind, target["num_hidden_layers"])
     layer_types = ["sliding_attention"] * shape.sliding_layers + ["full_attention"] * shape.full_layers
-    config = {key: target[key] for key in ("hidden_size", "intermediate_size", "vocab_size")} | {
+    config = {key: target[key] for key in ("hidden_size", "vocab_size")} | {
+        "intermediate_size": target.get("intermediate_size", 3 * target["hidden_size"]),  # dense, whatever the target
         "num_target_layers": target["num_hidden_layers"],
         "target_layer_ids": shape.taps,
         "mask_token_id": min(248070, target["vocab_size"] - 1),

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +19,16 @@ class Shape(NamedTuple):
     query_heads: int
     kv_heads: int
     value_heads: int
-    mlp: int
+    mlp: int  # or each expert's width
     tied: bool
+    experts: int = 0
 
 
 _27B = Shape(5120, 64, 24, 4, 48, 17408, tied=False)
+_35B = Shape(2048, 40, 16, 2, 32, 512, tied=False, experts=256)
 SHAPES = {
     "tiny": Shape(64, 4, 2, 1, 16, 256, tied=False),  # no published model: for trying things out
+    "tiny-moe": Shape(64, 4, 2, 1, 16, 32, tied=False, experts=32),
     "qwen3.5-0.8b": Shape(1024, 24, 8, 2, 16, 3584, tied=True),
     "qwen3.5-2b": Shape(2048, 24, 8, 2, 16, 6144, tied=True),
     "qwen3.5-4b": Shape(2560, 32, 16, 4, 32, 9216, tied=True),
@@ -33,6 +36,8 @@ SHAPES = {
     "qwen3.5-27b": _27B,
     "qwen3.6-27b": _27B,
     "qwen3.8-27b": _27B,
+    "qwen3.5-35b-a3b": _35B,
+    "qwen3.6-35b-a3b": _35B,
 }
 _UNIFORM = {
     "bf16": Encoding(Format.BF16),
@@ -48,6 +53,9 @@ _Q4, _Q5, _Q6 = (Encoding(format, 64) for format in (Format.INT4, Format.INT5, F
 _Q8 = Encoding(Format.INT8, 32)
 _HEAD_SIZE = 256
 _DELTA_KEY_HEADS = 16
+_CHOSEN_EXPERTS = 8
+# Random layers add much the same to every token. Unless the embedding outweighs that, all choose the same few experts.
+_ROUTING_EMBEDDING_DEVIATION = 32.0
 
 
 @dataclass(frozen=True)
@@ -67,13 +75,17 @@ class RandomCheckpoint:
 
     def config(self) -> dict[str, Any]:
         shape = self.shape
+        family, mlp = "qwen3_5", {"intermediate_size": shape.mlp}
+        if shape.experts:
+            family, mlp = "qwen3_5_moe", {"num_experts": shape.experts, "num_experts_per_tok": _CHOSEN_EXPERTS}
+            mlp |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), shape.mlp)
         text = {
-            "model_type": "qwen3_5_text",
+            "model_type": f"{family}_text",
             "vocab_size": 248320,
             "eos_token_id": 248044,
             "max_position_embeddings": 262144,
             "hidden_size": shape.hidden,
-            "intermediate_size": shape.mlp,
+            **mlp,
             "num_hidden_layers": shape.layers,
             "full_attention_interval": 4,
             "num_attention_heads": shape.query_heads,
@@ -84,7 +96,7 @@ class RandomCheckpoint:
             "rms_norm_eps": 1e-6,
             "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
         }
-        return {"model_type": "qwen3_5", "tie_word_embeddings": shape.tied, "text_config": text}
+        return {"model_type": family, "tie_word_embeddings": shape.tied, "text_config": text}
 
     def __contains__(self, module: str) -> bool:
         return True
@@ -102,6 +114,10 @@ class RandomCheckpoint:
         noise = noise_matrix(module, inputs)
         if module.endswith(NEVER_QUANTIZED):
             return noise
+        if self.shape.experts and module.endswith("embed_tokens"):
+            noise = replace(noise, deviation=_ROUTING_EMBEDDING_DEVIATION)
+        if self.format == "q4q5" and self.shape.experts:
+            return Quantized(noise, _as_in_the_35b_artifact(module))
         if self.format == "q4q5":
             return _as_in_artifacts(module, noise, outputs)
         encoding = self._encoding_of(module)
@@ -113,6 +129,8 @@ class RandomCheckpoint:
             return _UNIFORM["bf16"]
         if self.format != "mixed":
             return _UNIFORM[self.format]
+        if self.shape.experts:  # as in NVIDIA's 35B-A3B
+            return _UNIFORM["nvfp4" if ".mlp." in module or module == "lm_head" else "fp8"]
         # As in unsloth's 27B: NVFP4 for the MLPs, except in the last eighth of the layers.
         mlp = re.search(r"layers\.(\d+)\.mlp\.", module)
         return _UNIFORM["nvfp4" if mlp and int(mlp[1]) < self.shape.layers * 7 // 8 else "fp8"]
@@ -135,6 +153,14 @@ def _as_in_artifacts(module: str, noise: Noise, outputs: int) -> MatrixSource | 
         case "k_proj" | "gate_proj" | "up_proj":
             return q4
     return q5
+
+
+def _as_in_the_35b_artifact(module: str) -> Encoding:
+    if module.startswith("mtp.") or ".experts." not in module:
+        return _Q6 if module == "lm_head" else _Q8
+    if module.endswith("gate_up_proj"):
+        return _Q4
+    return _Q6 if re.search(r"layers\.(34|38|39)\.", module) else _Q5
 
 
 def noise_array(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -95,8 +95,12 @@ class Module:
     def _floats(self) -> Stored:
         if f"{self.name}.weight.absmax" in self.tensors:
             raise self._refusal(f"bitsandbytes weights; {SUPPORTED}")
-        name = self.name if self.name in self.tensors else f"{self.name}.weight"  # DFlash2's codebooks are bare
-        codes = checked_tensor(self.tensors, name, FLOATS, (self.outputs, self.inputs))
+        # Fused experts and DFlash2's codebooks are bare.
+        name = self.name if self.name in self.tensors else f"{self.name}.weight"
+        codes = checked_tensor(self.tensors, name, FLOATS)
+        if name == self.name and codes.ndim == 3 and codes.shape[2] == self.inputs:
+            codes = codes.reshape(-1, self.inputs) if codes.size == self.outputs * self.inputs else codes
+        checked_tensor({name: codes}, name, FLOATS, (self.outputs, self.inputs))
         return Stored(Format.BF16, codes, self._ones())
 
     def _bytes(self, scales_part: str) -> Stored:

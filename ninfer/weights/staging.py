@@ -7,6 +7,9 @@ from numpy.typing import DTypeLike, NDArray
 from ..backend.memory import ALIGNMENT, Tensor
 from ..backend.program import Program
 
+_PADDING = 14 * ALIGNMENT  # between a slab's tensors
+_ROW_EXTRAS = 32
+
 
 class Staging:
     def __init__(self, memory: Tensor) -> None:
@@ -17,7 +20,11 @@ class Staging:
     @staticmethod
     def rows_within(nbytes: int, inputs: int, bits: int = 64) -> int:
         """With `bits` for each weight. The worst case is rows gathered in FP32 and BF16, beside their 8-bit form."""
-        return (nbytes - 14 * ALIGNMENT) // (bits * inputs // 8 + 32)
+        return (nbytes - _PADDING) // (bits * inputs // 8 + _ROW_EXTRAS)
+
+    @staticmethod
+    def bytes_for(rows: int, inputs: int, bits: int) -> int:
+        return _PADDING + rows * (bits * inputs // 8 + _ROW_EXTRAS)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Tensor:
         tensor = self._memory.view(shape, dtype, self._used)

@@ -16,8 +16,9 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 def transformers_model(config, dtype, device):
     """With its parameters left uninitialised."""
     settings = AutoConfig.for_model(**copy.deepcopy(config))  # it rewrites nested settings in place
+    experts = {"experts_implementation": "eager"} if "num_experts" in config else {}
     with torch.device(device), no_init_weights():
-        return AutoModelForCausalLM.from_config(settings, dtype=dtype).eval()
+        return AutoModelForCausalLM.from_config(settings, dtype=dtype, **experts).eval()
 
 
 def loaded_model(config, values, dtype, device="cpu"):
@@ -163,7 +164,9 @@ GROUPED_LAYOUTS = {
 
 
 def encoding_of(module, layout):
-    rules = (LAYOUTS | GROUPED_LAYOUTS)[layout]
+    """`layout` is a name, or rules of one's own. Routers are never quantized."""
+    rules = (LAYOUTS | GROUPED_LAYOUTS)[layout] if isinstance(layout, str) else layout
+    rules = [] if module.endswith(("mlp.gate", "shared_expert_gate")) else rules
     return next((how for which, how in rules if re.search(which, module)), plain(torch.bfloat16))
 
 
@@ -191,7 +194,22 @@ def _add_outliers(name, weight):
         weight /= 2**16
 
 
-def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, multimodal=False):
+def _experts(name, bank, layout, fused):
+    """The tensors of a bank that transformers has fused, and their values."""
+    experts, _, kind = name.rpartition(".")
+    halves = ["gate_proj", "up_proj"] if kind == "gate_up_proj" else [kind]
+    tensors, values = {}, torch.empty_like(bank)
+    for index, expert in enumerate(bank):
+        for half, weight, value in zip(
+            halves, expert.chunk(len(halves)), values[index].chunk(len(halves)), strict=True
+        ):
+            module = f"{experts}.{index}.{half}"
+            parts, value[:] = encoding_of(module, layout)(weight)
+            tensors |= {f"{module}.{part}": tensor.to("cpu", copy=True) for part, tensor in parts.items()}
+    return {name: torch.cat(list(tensors.values())).view(bank.shape)} if fused else tensors, values
+
+
+def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, multimodal=False, fused=False):
     """Writes a checkpoint of two shards, and returns its values as a state dict for `transformers_model(config)`."""
     generator = torch.Generator(device).manual_seed(0)
     values, tensors = {}, {}
@@ -199,7 +217,7 @@ def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, mult
         if name == "lm_head.weight" and config.get("tie_word_embeddings"):
             values[name] = values["model.embed_tokens.weight"]
             continue
-        weight = random_parameter(name, parameter.shape, config["model_type"] == "qwen3_5_text", generator)
+        weight = random_parameter(name, parameter.shape, config["model_type"].startswith("qwen3_5"), generator)
         if outliers:
             _add_outliers(name, weight)
         weight = weight.bfloat16().float()
@@ -208,6 +226,9 @@ def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, mult
             module = stored.removesuffix(".weight")
             parts, values[name] = encoding_of(module, layout)(weight)
             tensors |= {f"{module}.{part}": tensor.cpu() for part, tensor in parts.items()}
+        elif ".experts." in name:
+            parts, values[name] = _experts(stored, weight, layout, fused)
+            tensors |= parts
         else:
             tensors[stored] = weight.to("cpu", torch.float32 if "A_log" in name else torch.bfloat16)
             values[name] = weight
@@ -216,6 +237,6 @@ def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, mult
     for shard in set(shards.values()):
         save_file({name: tensor for name, tensor in tensors.items() if shards[name] == shard}, folder / shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
-    saved = {"model_type": "qwen3_5", "text_config": config} if multimodal else config
+    saved = {"model_type": config["model_type"].removesuffix("_text"), "text_config": config} if multimodal else config
     (folder / "config.json").write_text(json.dumps(saved | declared(layout)))
     return values

@@ -9,7 +9,7 @@ from .published import random_parameter
 
 
 def _block_shapes(block, config, gated=False):
-    hidden, mlp, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    hidden, size = config["hidden_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     shapes = {
         "input_layernorm": (hidden,),
@@ -20,11 +20,23 @@ def _block_shapes(block, config, gated=False):
         "self_attn.o_proj": (hidden, queries),
         "self_attn.q_norm": (size,),
         "self_attn.k_norm": (size,),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
     }
-    return {f"{block}.{module}.weight": shape for module, shape in shapes.items()}
+    mlp, width, banks = "mlp", config.get("intermediate_size"), {}
+    if count := config.get("num_experts"):
+        mlp, width, inner = (
+            "mlp.shared_expert",
+            config["shared_expert_intermediate_size"],
+            config["moe_intermediate_size"],
+        )
+        shapes |= {"mlp.gate": (count, hidden), "mlp.shared_expert_gate": (1, hidden)}
+        banks = {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)}
+    shapes |= {
+        f"{mlp}.gate_proj": (width, hidden),
+        f"{mlp}.up_proj": (width, hidden),
+        f"{mlp}.down_proj": (hidden, width),
+    }
+    banks = {f"{block}.mlp.experts.{name}": shape for name, shape in banks.items()}
+    return {f"{block}.{module}.weight": shape for module, shape in shapes.items()} | banks
 
 
 def mtp_shapes(config):

@@ -14,7 +14,7 @@ TEXT = CHECKPOINT.config()["text_config"]
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "unknown architecture 'mamba'; NInfer runs qwen3_5"),
-        ({"model_type": "qwen3_5_moe"}, "unknown architecture"),
+        ({"model_type": "qwen3_next"}, "unknown architecture"),
         ({"attention_bias": True}, "attention_bias = true is not supported"),
         ({"model_type": "llama", "mlp_bias": True}, "mlp_bias"),
         ({"model_type": "qwen3", "use_sliding_window": True}, "use_sliding_window"),

@@ -1,0 +1,71 @@
+"""Takes the luck out of comparing mixtures of experts.
+
+Where two experts nearly tie, any rounding may pick the other, and the row's logits then change by far more than
+rounding does. So the oracles are made to take the experts that the engine chose, and those choices are checked apart.
+"""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from ninfer.backend.memory import Arena
+from ninfer.backend.program import Program
+from ninfer.models.layers import Mixture, row_stride
+
+
+@contextmanager
+def watching_routers():
+    """Yields the experts that are chosen meanwhile, as {(slot, position): [those of each layer]}."""
+    choices, buffers = {}, {}
+    record, run = Mixture.record, Program.run
+
+    def record_apart(layer, step, state, next_norm):
+        if step.inner.arena.live:  # the layer gets a buffer of its own, where its logits outlast the step
+            if id(layer) not in buffers:
+                arena = Arena(step.inner.arena.device)
+                buffers[id(layer)] = arena.reserve((step.inner.shape[0], layer.inner_width), step.inner.dtype)
+                arena.commit()
+            step = replace(step, inner=buffers[id(layer)])
+            vars(step.program).setdefault("routers", []).append((layer, step.batch.rows, step.inner))
+        record(layer, step, state, next_norm)
+
+    def run_and_read(program):
+        run(program)
+        chosen = defaultdict(list)
+        for layer, rows, buffer in vars(program).get("routers", ()):
+            count = len(layer.routed)
+            logits = buffer.view((rows.shape[0], row_stride(count + 1)), np.float32).download()[:, :count]
+            best = np.argsort(-logits, axis=1, kind="stable")[:, : layer.chosen]
+            for (slot, position, _), experts in zip(rows.download().tolist(), best, strict=True):
+                chosen[slot, position].append(experts)
+        choices.update(chosen)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Mixture, "record", record_apart)
+        patch.setattr(Program, "run", run_and_read)
+        yield choices
+
+
+@torch.no_grad()
+def run_as_routed(model, texts, places, choices):
+    """The logits at `places`; every token's router logits in every layer; and those of them that were chosen."""
+    logits, offered, taken = [], [], []
+
+    def reroute(router, inputs, outputs):
+        experts = next(routes)
+        offered.append(outputs[0].float())
+        taken.append(offered[-1].gather(1, experts))
+        return outputs[0], taken[-1].softmax(1).to(outputs[0].dtype), experts
+
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(reroute)
+    for slot, text in enumerate(texts):
+        chosen = np.array([choices[slot, position] for position in range(len(text))])
+        routes = iter(torch.tensor(chosen, device=model.device).unbind(1))
+        logits.append(model(torch.tensor([text], device=model.device), use_cache=False).logits[0])
+    logits = torch.stack([logits[text][position] for text, position in places]).float()
+    return [tensor.cpu().numpy() for tensor in (logits, torch.cat(offered), torch.cat(taken))]

@@ -1,0 +1,100 @@
+"""The logits of mixtures of experts agree with transformers', and so do their choices of expert."""
+
+import logging
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from ninfer.weights import loader
+
+from .forced import forced_logits
+from .published import GROUPED_LAYOUTS, fp8_per_channel, integers, loaded_model, nvfp4_modelopt, publish
+from .routing import run_as_routed, watching_routers
+from .test_logits import EIGHT_LANES, QWEN3_5, assert_rows_agree
+
+MIXTURE = {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"} | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 11,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 80,
+}
+SHALLOW = MIXTURE | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+REAL_WIDTH = MIXTURE | {
+    "vocab_size": 16384,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+TWO_LANES = {"prompts": [1, 61], "chunks": [40, 5], "decoded": 8}
+
+
+def compare(model, backend, make_oracle, tokens, lanes=TWO_LANES, **options):
+    random, decoded = np.random.default_rng(1), lanes["decoded"]
+    texts = [random.integers(tokens, size=length + decoded).tolist() for length in lanes["prompts"]]
+    with watching_routers() as choices:
+        ours = forced_logits(model, texts, chunks=lanes["chunks"], decoded=decoded, device=backend, **options)
+    (exact, offered, taken), (bf16, bf16_offered, _) = (
+        run_as_routed(make_oracle(dtype), texts, ours, choices) for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert_rows_agree(ours, exact, bf16)
+
+    # An expert that the engine took in place of the oracle's own is as good, but for rounding.
+    shortfalls = np.sort(offered, axis=1)[:, -taken.shape[1]] - taken.min(axis=1)
+    print(f"{np.mean(shortfalls > 0):.2%} of the choices differ, by at most {shortfalls.max():.4f} in a logit")
+    assert shortfalls.max() <= 2 * np.abs(bf16_offered - offered).max()
+
+
+def check(folder, backend, config, layout, *, lanes=TWO_LANES, oracle="cpu", quantize=None, **publishing):
+    values = publish(folder, config, layout, device=oracle, **publishing)
+    make_oracle = partial(loaded_model, config, values, device=oracle)
+    compare(folder, backend, make_oracle, config["vocab_size"], lanes, quantize=quantize)
+
+
+@pytest.mark.parametrize("room", [16_000, 200_000], ids=["part-of-an-expert", "several-experts"])
+@pytest.mark.parametrize(("layout", "quantize"), [("bf16", None), ("quantize-nvfp4", "nvfp4")])
+def test_fused_experts(tmp_path, backend, layout, quantize, room, monkeypatch):
+    monkeypatch.setattr(loader, "STAGING_BYTES", room)
+    check(tmp_path, backend, SHALLOW, layout, quantize=quantize, fused=True)
+
+
+@pytest.mark.parametrize("layout", ["bf16", "fp8", "nvfp4", "quantize-fp8", *sorted(set(GROUPED_LAYOUTS) - {"medley"})])
+def test_a_module_for_each_expert(tmp_path, backend, layout):
+    check(tmp_path, backend, SHALLOW, layout, quantize=layout.partition("quantize-")[2] or None)
+
+
+def test_experts_that_differ_in_format_are_widened(tmp_path, backend, caplog):
+    layout = [
+        (r"0\.mlp\.experts\.3\.up", fp8_per_channel),
+        (r"0\.mlp\.", nvfp4_modelopt),
+        (r"experts\.7\.down", integers("compressed-tensors", 8, 32, symmetric=True)),
+        (r"experts\.", integers("awq", 4, 64)),
+    ]
+    with caplog.at_level(logging.WARNING, "ninfer"):
+        check(tmp_path, backend, SHALLOW, layout)
+    assert caplog.messages == [
+        "The gate and up matrices of model.layers.0.mlp.experts mix FP8 and NVFP4, so all are widened to BF16",
+        "The down matrices of model.layers.1.mlp.experts mix INT4 and INT8, so all are widened to INT8",
+    ]
+
+
+def test_eight_lanes_across_chunks_and_pages(tmp_path, backend):
+    check(tmp_path, backend, MIXTURE, "nvidia", lanes=EIGHT_LANES | {"decoded": 6}, multimodal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_the_real_width(tmp_path):
+    try:
+        check(tmp_path, 0, REAL_WIDTH, "nvidia", lanes=EIGHT_LANES | {"decoded": 6}, oracle="cuda", multimodal=True)
+    finally:
+        shutil.rmtree(tmp_path)  # it takes gigabytes
