@@ -44,7 +44,7 @@ class PlacedDevice(Device):
             yield
 
     def describe_placement(self) -> list[str]:
-        return [f"  {'threads':<8} {self.placement.describe()}"]
+        return [f"  {'cores':<8} {self.placement.describe()}"]
 
 
 def read_topology(pci_address: str | None) -> Topology:
