@@ -38,6 +38,7 @@ USUAL_GROUPS = {Format.INT4: 64, Format.INT8: 128}
 _HEAD = "lm_head"
 _LEFT_ALONE = ("re:^mtp.*", r"re:.*visual\..*")
 _FUSED = re.compile(r"\.(?:([qkv]_proj)|(gate_proj|up_proj)|(in_proj_qkv|in_proj_z))$")
+_FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _CALIBRATION = re.compile(r"\.(input|output|activation|[qkv])_(global_)?(scale|zero_point)\w*$")  # of activations
 _WRITTEN_AS = {Format.FP8_GROUPS: Format.FP8, Format.INT5: Format.INT8, Format.INT6: Format.INT8}
 
@@ -73,7 +74,7 @@ def convert(source: Source, recipe: Recipe, folder: Path, device: Device) -> int
 
 
 def _matrices(found: Survey, recipe: Recipe, rounder: Rounder) -> list[Encoded]:
-    matrices = dict(found.matrices)
+    matrices = dict(_by_expert(found))
     embedding = next(module for module in matrices if module.endswith("embed_tokens"))
     tables = {embedding: recipe.embedding or _nearest(matrices[embedding][0])}
     if _HEAD in matrices:
@@ -98,6 +99,20 @@ def _matrices(found: Survey, recipe: Recipe, rounder: Rounder) -> list[Encoded]:
     if stored != {Format.BF16}:
         log.warning("The source is quantized already, so errors add up; its BF16 original would convert better")
     return items
+
+
+def _by_expert(found: Survey) -> Iterator[tuple[str, tuple[Stacked, int]]]:
+    """compressed-tensors has a module for each expert, so fused ones are taken apart."""
+    for module, (matrix, inputs) in found.matrices.items():
+        mlp, fused, kind = module.partition(".experts.")
+        if not fused or kind not in _FUSED_EXPERTS:
+            yield module, (matrix, inputs)
+            continue
+        router, _ = found.matrices[f"{mlp}.gate"]
+        names = [f"{mlp}.experts.{index}.{piece}" for index in range(router.rows) for piece in _FUSED_EXPERTS[kind]]
+        rows = matrix.rows // len(names)
+        for index, name in enumerate(names):
+            yield name, (Stacked(tuple(matrix.between(index * rows, (index + 1) * rows))), inputs)
 
 
 def _nearest(matrix: Stacked) -> Format:
@@ -129,7 +144,7 @@ def _other_tensors(source: Source, found: Survey) -> Iterator[Item]:
         if module in found.matrices or module == _HEAD:  # a tied head may be stored all the same
             continue
         for name in names:
-            if name in found.arrays or _CALIBRATION.search(name):
+            if name in found.arrays or name in found.matrices or _CALIBRATION.search(name):
                 continue
             if source.folder is None:
                 yield Copied(name, Outline(BF16, shapes[name]), partial(found.checkpoint.array, name, shapes[name]))

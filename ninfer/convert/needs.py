@@ -1,7 +1,7 @@
 """The device memory that a model needs, worked out without a GPU and without allocating any."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,18 +9,18 @@ from numpy.typing import NDArray
 
 from ..backend.device import Device
 from ..backend.memory import BF16
-from ..backend.operands import CONV_WIDTH, PAGE_TOKENS, Encoding, Format
+from ..backend.operands import CONV_WIDTH, PAGE_TOKENS, AttentionHeads, Encoding, Format
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
 from ..engine.options import CHOICES, EngineOptions
 from ..engine.scheduler import Limits
-from ..engine.speculation import NO_DRAFTS, Strategy, with_drafter
+from ..engine.speculation import NO_DRAFTS, with_drafter
 from ..engine.workspace import Workspace, lay_out_state
 from ..errors import ModelError
 from ..models.architectures import builder_for
 from ..models.config import Config
-from ..models.decoder import Decoder
 from ..models.formats import StateFormats
+from ..models.layers import Attention
 from ..weights.checkpoint import Checkpoint
 from ..weights.loader import Loader, Tables
 from ..weights.matrices import MatrixSource, Noise, Quantized
@@ -66,22 +66,25 @@ def as_laid_out(config: Config, checkpoint: Checkpoint, options: EngineOptions, 
         for name in (options.quantize, options.quantize_embedding, options.quantize_head)
     )
 
-    def lay_out(kv_dtype: str) -> tuple[Loader, Decoder, Strategy]:
-        loader = Loader(device, checkpoint, quantize, Tables(embedding, head))
-        model = builder_for(config)(config, loader, StateFormats.named(kv_dtype, options.linear_state_dtype))
-        return loader, model, with_drafter(None, config, loader, model, options, model.head.outputs) or NO_DRAFTS
-
-    kv_per_token = {}
-    for kv_dtype in CHOICES["kv_dtype"]:
-        loader, model, strategy = lay_out(kv_dtype)
-        layout = lay_out_state(model, strategy.speculation)
-        kv_per_token[kv_dtype] = layout.pages.block_bytes // PAGE_TOKENS
+    loader = Loader(device, checkpoint, quantize, Tables(embedding, head))
+    model = builder_for(config)(config, loader, StateFormats.named("bf16", options.linear_state_dtype))
+    strategy = with_drafter(None, config, loader, model, options, model.head.outputs) or NO_DRAFTS
+    layout, drafter = lay_out_state(model, strategy.speculation), strategy.speculation.drafter
+    parts = [*model.layers, *(drafter.stateful if drafter else ())]
+    heads = [part.heads for part in parts if isinstance(part, Attention) and part.paged_bytes]
+    kv_per_token = {kv_dtype: _kv_per_token(heads, kv_dtype) for kv_dtype in CHOICES["kv_dtype"]}
 
     limits = Limits(1, CHUNK, pages_for(CHUNK + strategy.speculation.width), CHUNK, CHUNK, strategy.kinds)
     workspace = Workspace(device, model, limits, model.head.outputs, strategy.speculation)
-    state, drafter = layout.slots.block_bytes, strategy.speculation.drafter
+    state = layout.slots.block_bytes
     buffers = workspace.arena.nbytes - state - limits.pages * layout.pages.block_bytes
     return Needs(loader.arena.nbytes, state, buffers, kv_per_token, drafter.kind if drafter else None)
+
+
+def _kv_per_token(heads: Iterable[AttentionHeads], kv_dtype: str) -> int:
+    formats = StateFormats.named(kv_dtype, "fp32")
+    pages = (replace(each, key_format=formats.keys, value_format=formats.values).page_bytes for each in heads)
+    return Layout(pages).block_bytes // PAGE_TOKENS
 
 
 def as_estimated(config: Config, weights: int | None) -> Needs:

@@ -53,9 +53,10 @@ def quantization_config(encodings: Mapping[str, Encoding], ignored: Iterable[str
 
 
 def pattern_of(module: str) -> str:
-    """Matches the module in every layer, and under any root: engines rename that as they load."""
+    """Matches the module in every layer and every expert, and under any root: engines rename that as they load."""
     _, *within_layer = re.split(r"layers\.\d+\.", module, maxsplit=1)
-    return f"re:.*{re.escape(within_layer[0] if within_layer else module.rpartition('.')[2])}$"
+    words = within_layer[0].split(".") if within_layer else module.split(".")[-1:]
+    return "re:.*" + r"\.".join(r"\d+" if word.isdigit() else re.escape(word) for word in words) + "$"
 
 
 def _group(encoding: Encoding, targets: list[str]) -> dict[str, Any]:
