@@ -78,10 +78,11 @@ def test_a_hub_blob_is_known_by_its_name(folder, tmp_path, large):
         (folder / WEIGHTS).symlink_to(blob)
         return of(folder)
 
-    (tmp_path / "blobs").mkdir()
-    blob = (folder / WEIGHTS).rename(tmp_path / "blobs" / ("a" * 64))
+    blobs = tmp_path / "models--owner--name" / "blobs"
+    blobs.mkdir(parents=True)
+    blob = (folder / WEIGHTS).rename(blobs / ("a" * 64))
     before = link(blob)
-    assert link(shutil.copytree(blob.parent, tmp_path / "moved" / "blobs") / blob.name) == before
+    assert link(shutil.copytree(blob.parent, tmp_path / "models--owner--moved" / "blobs") / blob.name) == before
     assert link(shutil.copy2(blob, blob.with_name("b" * 64))) != before
     change_a_byte(blob, 500_000, keep_time=False)
     assert link(blob) != before
