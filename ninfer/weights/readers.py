@@ -15,7 +15,7 @@ from ..backend.operands import INTEGER_GROUPS, NVFP4_GROUP, Encoding, Format, Pa
 from ..errors import ModelError
 from .packing import AWQ_ORDER, unpack_fields
 from .scheme import SUPPORTED, Scheme
-from .stored import E4M3, LazyRows, Rows, Stored
+from .stored import E4M3, LazyRows, Rows, Stored, unit_scales
 
 Types = tuple[np.dtype[Any], ...]
 
@@ -247,13 +247,13 @@ class Module:
         scales = self._part(part, FLOATS, (1,), (), (self.outputs, 1), (self.outputs,)).astype(np.float32)
         if not np.isfinite(scales).all():  # the reciprocal of infinity would pass for a scale
             raise self._refusal("a scale that is not a finite number")
-        return np.broadcast_to(scales.reshape(-1), self.outputs)
+        return np.full(self.outputs, scales.reshape(-1))
 
     def _row_scales(self, scales: Rows) -> NDArray[np.float32]:
         return scales[0 : self.outputs][:, 0].astype(np.float32)
 
     def _ones(self) -> NDArray[np.float32]:
-        return np.broadcast_to(np.float32(1), self.outputs)
+        return unit_scales(self.outputs)
 
     def _tensor(self, part: str) -> NDArray[Any]:
         return self.tensors[f"{self.name}.{part}"]

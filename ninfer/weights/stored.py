@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import ml_dtypes
@@ -22,6 +23,12 @@ _LARGEST_E4M3 = 0x7E  # as a byte; above it are NaN and the negative numbers
 _E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 _FP16_TOP_EXPONENT = 15
 _LEAST_SHIFT = -100  # keeps the row scale among FP32's normal numbers
+
+
+@lru_cache(16)
+def unit_scales(rows: int) -> NDArray[np.float32]:
+    """Read-only, and shared, since a mixture of experts asks for them tens of thousands of times."""
+    return np.broadcast_to(np.float32(1), rows)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,12 @@ import statistics
 
 import pytest
 
+from ninfer.backend.device import Device
 from ninfer.cli.bench import main
+from ninfer.models.architectures import builder_for
+from ninfer.models.config import Config
+from ninfer.weights.loader import Loader
+from ninfer.weights.source import open_source
 
 SMALL = ["--prefill", "40,200", "--depths", "20,150", "--lanes", "1,3", "--tokens", "2"]
 
@@ -21,6 +26,24 @@ def test_json_reports_every_measurement(backend, capsys):
     assert shared < alone
     assert deep - alone == 130 * 2 * 256 * 2  # the keys and values of one head in one layer
     assert (report["other_memory"] is None) == (backend == "cpu")
+
+
+def test_only_the_experts_that_a_round_touches_count_as_read(backend, capsys):
+    flags = "--spec mtp --draft-tokens 2 --spec-length-policy fixed --prefill none --depths 20 --lanes 1,3 --tokens 2"
+    assert main(["random:tiny-moe", "--device", str(backend), "--json", *flags.split()]) == 0
+    report = json.loads(capsys.readouterr().out)
+    (alone, three), rounds = report["decode"], report["rounds"]
+    assert alone["experts"] == 8  # of 32, so that 3 rows touch 18.5 by chance, and 9 rows 29.6
+    assert [three["experts"], *(row["experts"] for row in rounds)] == pytest.approx([18.5, 18.5, 29.6], abs=3)
+
+    source = open_source("random:tiny-moe")
+    with Device(backend) as device:
+        model = builder_for(config := Config.of_text_model(source.config))(
+            config, Loader(device, source.open_checkpoint())
+        )
+    expert = sum(layer.routed.expert_bytes for layer in model.mixtures)
+    weights = [(model.streamed_bytes + row["experts"] * expert) / row["lanes"] for row in (alone, three)]
+    assert alone["bytes_per_token"] - three["bytes_per_token"] == pytest.approx(weights[0] - weights[1], abs=2)
 
 
 def test_rounds_with_drafts_are_timed_beside_plain_steps(backend, capsys):

@@ -44,6 +44,14 @@ def test_the_context_is_the_longest_that_fits(cpu, limit):
     assert plan.limits.context == plan.limits.pages * 64 < 262144
 
 
+def test_a_mixture_on_a_gpu_gets_longer_chunks_if_they_fit(cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "is_gpu", True)
+    model, options = "random:qwen3.6-35b-a3b:nvfp4", {"max_context": 16384, "prefix_reuse": False}
+    plan, _ = planned(cpu, model, **options)
+    assert (plan.limits.chunk, planned(cpu, **options)[0].limits.chunk) == (8192, 4096)
+    assert planned(cpu, model, memory_headroom=200 * GIB - plan.total - GIB // 8, **options)[0].limits.chunk == 4096
+
+
 def test_spare_memory_goes_to_the_prefix_cache_only_if_there_is_one(cpu):
     plan, workspace = planned(cpu, max_context=65536)
     assert plan.checkpoints > 2 * plan.kv + 16 * plan.state

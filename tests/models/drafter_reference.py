@@ -1,5 +1,7 @@
 """The drafters in plain torch, over whole sequences and with no cache. They compute in the type of their weights."""
 
+import copy
+
 import torch
 from torch.nn.functional import linear, pad, silu
 
@@ -69,6 +71,23 @@ class Mtp(_Reference):
         attended = self.attend(f"{block}.self_attn", queries, normed, torch.ones(rows, rows).tril().bool(), 64)
         x = x + self.linear(f"{block}.self_attn.o_proj", (attended * gates.sigmoid()).flatten(1))
         return self.norm("mtp.norm", x + self.mlp(block, self.norm(f"{block}.post_attention_layernorm", x)))
+
+
+class MixtureMtp(Mtp):
+    """Its block is transformers' own."""
+
+    def __init__(self, target, weights):
+        super().__init__(target, weights)
+        self.layer = copy.deepcopy(target.model.layers[target.config.layer_types.index("full_attention")])
+        block = "mtp.layers.0."
+        self.layer.load_state_dict({name.removeprefix(block): w for name, w in weights.items() if block in name})
+
+    def _block(self, next_tokens, hidden):
+        embedded = self.norm("mtp.pre_fc_norm_embedding", self.embed(next_tokens))
+        x = self.linear("mtp.fc", torch.cat([embedded, self.norm("mtp.pre_fc_norm_hidden", hidden)], 1))[None]
+        angles = self.target.model.rotary_emb(x, torch.arange(len(hidden)).expand(3, 1, -1))
+        causal = torch.full((1, 1, len(hidden), len(hidden)), -torch.inf, dtype=x.dtype).triu(1)
+        return self.norm("mtp.norm", self.layer(x, position_embeddings=angles, attention_mask=causal)[0])
 
 
 def selector_scores(logits, gains):

@@ -9,6 +9,9 @@ import pytest
 import torch
 
 from ninfer.weights import loader
+from tests.weights.artifact.rig import configs_of, small
+from tests.weights.artifact.test_values import scattered
+from tests.weights.artifact.writer import write
 
 from .forced import forced_logits
 from .published import GROUPED_LAYOUTS, fp8_per_channel, integers, loaded_model, nvfp4_modelopt, publish
@@ -87,8 +90,21 @@ def test_experts_that_differ_in_format_are_widened(tmp_path, backend, caplog):
     ]
 
 
+@pytest.mark.parametrize("recipe", ["qwen3_6_35b_a3b", "nvfp4"])
+def test_an_artifact_in_several_files(tmp_path, backend, recipe):
+    sizes = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 128}
+    directory, payload, values = small(recipe, (), None, num_experts=6, num_experts_per_tok=2, **sizes)
+    state = {name: torch.from_numpy(tensor) for name, tensor in values.items()}
+    for experts in (f"model.layers.{index}.mlp.experts" for index in range(4)):
+        for bank, halves in {"gate_up": ("gate", "up"), "down": ("down",)}.items():
+            each = [torch.cat([state.pop(f"{experts}.{e}.{half}_proj.weight") for half in halves]) for e in range(6)]
+            state[f"{experts}.{bank}_proj"] = torch.stack(each)
+    path = write(tmp_path / "model.ninfer", scattered(directory, 20), payload)
+    compare(path, backend, partial(loaded_model, configs_of(directory)["text"], state), 384)
+
+
 def test_eight_lanes_across_chunks_and_pages(tmp_path, backend):
-    check(tmp_path, backend, MIXTURE, "nvidia", lanes=EIGHT_LANES | {"decoded": 6}, multimodal=True)
+    check(tmp_path, backend, SHALLOW, "nvidia", lanes=EIGHT_LANES | {"decoded": 6}, multimodal=True)
 
 
 @pytest.mark.gpu

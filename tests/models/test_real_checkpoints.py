@@ -93,6 +93,7 @@ def outline(drafter):
         ("z-lab-Qwen3.8-27B-DFlash2", "qwen3.8-27b", 81),
         ("SpecForge-Qwen3.6-27B-DFlash", "qwen3.6-27b", 58),
         ("z-lab-Qwen3.5-4B-DFlash", "qwen3.5-4b", 69),
+        ("incoai-Qwen3.6-35B-A3B-DFlash2", "qwen3.6-35b-a3b", 96),
     ],
 )
 def test_published_drafters_load_and_are_what_random_ones_imitate(test_data, published, shape, count):

@@ -11,7 +11,7 @@ from ...backend.memory import BF16
 from ...backend.operands import INTERLEAVE_ROWS, NVFP4_GROUP, Format, Packing
 from ...errors import ModelError
 from ..matrices import Run
-from ..stored import LazyRows, Stored
+from ..stored import LazyRows, Stored, unit_scales
 from .container import Payload
 from .directory import Part
 from .layouts import BLOCK_FP8, INTEGERS, NVFP4, PLAIN_BYTES, ROW_FP8, TILE, planes_of, round_up
@@ -71,7 +71,7 @@ class _PartRows:
         codes, *others = (
             self._payload.bytes_at(start + first * size, rows * size).reshape(rows, size) for start, size in self.planes
         )
-        ones = np.broadcast_to(np.float32(1), rows)
+        ones = unit_scales(rows)
         if format in PLAIN_BYTES:
             return Stored(Format.BF16, codes.view(PLAIN_TYPES[format]), ones, name=name)
         if format in INTEGERS:

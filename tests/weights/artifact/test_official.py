@@ -2,17 +2,19 @@
 
 import functools
 import json
+import math
 import tracemalloc
 from collections import Counter
 
 import pytest
 
 from ninfer.backend.operands import Format
+from ninfer.models import dflash
 from ninfer.weights.artifact.container import Artifact, Payload
 from ninfer.weights.source import open_source
 
 from . import recipes
-from .rig import plan, refusal
+from .rig import plan, planning, refusal
 from .writer import directory_of, split, write, write_hollow
 
 DENSE = ["qwen3_6_27b", "qwen3_6_27b_nvfp4", "qwen3_8_27b", "qwen3_8_27b_nvfp4"]
@@ -54,15 +56,16 @@ def test_counts_and_sizes_are_the_manifests(test_data, hollow, name):
     assert model_id(name) == manifest["artifact"]["name"]
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", [*DENSE, MOE])
 def test_every_object_is_used_or_knowingly_skipped(hollow, monkeypatch, name):
     used, require = set(), Payload.require
     monkeypatch.setattr(Payload, "require", lambda self, item, why: used.add(item.id) or require(self, item, why))
-    _, _, loader = plan(hollow(name), "mtp")
+    with planning(hollow(name), "mtp") as (model, _, loader):
+        for drafter in open_source(str(hollow(name))).drafters().values():
+            dflash.build(drafter, loader, model, None)
     loaded = {entry["id"]: entry["bytes"] for entry in directory_for(name)["objects"] if entry["id"] in used}
-    assert loader.arena.nbytes == pytest.approx(sum(loaded.values()), rel=0.005)  # nothing is widened
-    if "3_8" in name:
-        plan(hollow(name), "dflash2")
+    row_scales = 41 * 256 * (1024 + 2048) * 4 if name == MOE else 0  # beside rows this short, they count
+    assert loader.arena.nbytes - row_scales == pytest.approx(sum(loaded.values()), rel=0.005), "none is widened"
     skipped = [entry["id"] for entry in directory_for(name)["objects"] if entry["id"] not in used]
     assert [id for id in skipped if not id.startswith(("vision/", "frontend/")) and "input_scale" not in id] == []
 
@@ -107,12 +110,10 @@ def test_version_2_gets_the_bindings_and_configs_of_version_3(hollow, name):
         assert old.components[kind].config == new.components[kind].config
 
 
-def test_a_mixture_of_experts_is_listed_but_not_run(hollow):
-    source = open_source(str(hollow(MOE)))
-    expert = "model.language_model.layers.39.mlp.experts.255.down_proj"
-    assert source.tensor_shapes()[f"{expert}.weight"] == (2048, 512)
-    assert [run.source.format for run in source.open_checkpoint().matrix(expert, 2048, 512).runs] == [Format.INT6]
-    assert "unknown architecture 'qwen3_5_moe'" in refusal(source.path)
+def test_the_35b_has_the_published_parameters(hollow):
+    shapes = open_source(str(hollow(MOE))).tensor_shapes()
+    assert shapes["model.language_model.layers.39.mlp.experts.255.down_proj.weight"] == (2048, 512)
+    assert sum(map(math.prod, shapes.values())) == 35_951_822_704
 
 
 def test_flash_next_is_listed_but_not_run(tmp_path):
