@@ -2,28 +2,18 @@
 //
 // Bound:    memory when decoding, arithmetic in a prefill.
 // Mapping:  the queries of a sequence that share a KV head are numbered by row, then head. A thread takes a tile of
-//           them, one query to a lane, through the pages, so the running softmax never looks across lanes. Decoding
-//           has too few tiles for the threads, so it splits the pages too and merges the parts from scratch.
+//           them through the pages; see softmax.h. Decoding has too few tiles for the threads, so it splits the pages
+//           too and merges the parts from scratch.
 #include <algorithm>
 #include <span>
 
 #include "kernels.h"
-#include "kv_block.h"
+#include "softmax.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 namespace {
 
-constexpr int kPageTokens = NINFER_PAGE_TOKENS;
-constexpr int kLargestHead = 256;
 constexpr int kPrefillVectors = 3;
-constexpr float kNoScore = -0x1p127f;  // finite, so that the difference of two is not NaN
-
-// One query's attention over some of its pages.
-struct Part {
-  float largest_score = kNoScore;
-  float total_weight = 0;
-  float weighted_values[kLargestHead] = {};
-};
 
 struct Tile {
   const NinferSequence* sequence;
@@ -31,16 +21,6 @@ struct Tile {
   int first_query;
   int queries;
   int split;
-};
-
-// The positions of the keys that a query sees.
-struct Reach {
-  int first, last;
-};
-
-// One KV head's part of a page.
-struct Page {
-  KvBlock keys, values;
 };
 
 // The turn of each rotary pair at one position.
@@ -53,64 +33,6 @@ int split_count(const NinferAttention& op, int threads) {
 }
 
 int64_t rotation_bytes(const NinferAttention& op) { return op.batch.row_count * sizeof(Rotation); }
-
-// sums[i] += the sum over k of a[i * i_stride + k * k_stride] * b[k]: both of attention's products.
-template <int kVectors>
-void add_products(const float* a, int i_stride, int k_stride, const Floats (*b)[kVectors], int depth,
-                  Floats (*sums)[kVectors], int count) {
-  constexpr int kRows = kVectors == 1 || kRegisters == 32 ? 8 : 4;
-  for (int first = 0; first < count; first += kRows) {
-    Floats tile[kRows][kVectors];
-    for (int i = 0; i < kRows; i++) {
-      for (int v = 0; v < kVectors; v++) tile[i][v] = sums[first + i][v];
-    }
-    for (int k = 0; k < depth; k++) {
-      for (int i = 0; i < kRows; i++) {
-        for (int v = 0; v < kVectors; v++) tile[i][v] += a[(first + i) * i_stride + k * k_stride] * b[k][v];
-      }
-    }
-    for (int i = 0; i < kRows; i++) {
-      for (int v = 0; v < kVectors; v++) sums[first + i][v] = tile[i][v];
-    }
-  }
-}
-
-// The running softmax of kVectors * kLanes queries.
-template <int kVectors>
-struct Softmax {
-  explicit Softmax(int head_size) : size(head_size) { std::fill_n(largest, kVectors, splat(kNoScore)); }
-
-  // Takes in `count` tokens of one page, from position `first` on.
-  void add_page(const Page& page, int first, int count) {
-    alignas(Floats) float widened[kPageTokens * kLargestHead];
-    Floats scores[kPageTokens][kVectors] = {};
-    page.keys.read(first % kPageTokens, count, widened);
-    std::fill(widened + count * size, widened + round_up(count, 8) * size, 0.f);
-    add_products(widened, size, 1, queries, size, scores, count);
-    for (int v = 0; v < kVectors; v++) {
-      Floats highest = largest[v];
-      for (int t = 0; t < count; t++) {
-        const Ints seen = (first + t >= first_seen[v]) & (first + t <= last_seen[v]);
-        scores[t][v] = seen ? scores[t][v] : splat(-INFINITY);
-        highest = max(highest, scores[t][v]);
-      }
-      const Floats fade = exp(largest[v] - highest);
-      largest[v] = highest;
-      total[v] *= fade;
-      for (int i = 0; i < size; i++) weighted[i][v] *= fade;
-      for (int t = 0; t < count; t++) total[v] += scores[t][v] = exp(scores[t][v] - highest);
-    }
-    page.values.read(first % kPageTokens, count, widened);
-    add_products(widened, 1, size, scores, count, weighted, size);
-  }
-
-  int size;
-  Ints first_seen[kVectors] = {}, last_seen[kVectors] = {};
-  Floats queries[kLargestHead][kVectors] = {};
-  Floats largest[kVectors];
-  Floats total[kVectors] = {};
-  Floats weighted[kLargestHead][kVectors] = {};
-};
 
 class Attention {
  public:
@@ -156,19 +78,17 @@ class Attention {
     return tiles;
   }
 
-  template <int kVectors>
+  template <class Softmax>
   void attend(const Tile& tile) const {
     const auto row_of = [&](int query) { return tile.sequence->first_row + (tile.first_query + query) / group_; };
     const auto head_of = [&](int query) { return tile.kv_head * group_ + (tile.first_query + query) % group_; };
 
-    Softmax<kVectors> softmax(size_);
+    Softmax softmax(size_);
     for (int q = 0; q < tile.queries; q++) {
       float query[kLargestHead];
       prepare(projected(row_of(q), query_column(op_, head_of(q))), op_.query_norm, row_of(q), query);
-      for (int i = 0; i < size_; i++) softmax.queries[i][q / kLanes][q % kLanes] = query[i] * op_.scale;
-      const Reach reach = reach_of(*tile.sequence, row_of(q));
-      softmax.first_seen[q / kLanes][q % kLanes] = reach.first;
-      softmax.last_seen[q / kLanes][q % kLanes] = reach.last;
+      for (int i = 0; i < size_; i++) query[i] *= op_.scale;
+      softmax.set_query(q, query, reach_of(*tile.sequence, row_of(q)));
     }
 
     // Tokens that no query sees are left out, not masked: they may be NaN, which a weight of 0 would not cancel.
@@ -177,14 +97,13 @@ class Attention {
     const int skipped = begin / kPageTokens, pages = ceil_div(end, kPageTokens) - skipped;
     for (int index = pages * tile.split / splits_; index < pages * (tile.split + 1) / splits_; index++) {
       const int page_start = (skipped + index) * kPageTokens, first = std::max(page_start, begin);
-      softmax.add_page(page_of(tile.sequence->slot, first, tile.kv_head), first,
-                       std::min(page_start + kPageTokens, end) - first);
+      const int next = std::min(page_start + kPageTokens, end);
+      softmax.add_page(page_of(tile.sequence->slot, first, tile.kv_head), first, next - first,
+                       page_of(tile.sequence->slot, std::min(next, end - 1), tile.kv_head));
     }
 
     for (int q = 0; q < tile.queries; q++) {
-      const int v = q / kLanes, lane = q % kLanes;
-      Part part{softmax.largest[v][lane], softmax.total[v][lane]};
-      for (int i = 0; i < size_; i++) part.weighted_values[i] = softmax.weighted[i][v][lane];
+      Part part = softmax.part(q);
       if (is_split()) {
         parts_of(row_of(q), head_of(q))[tile.split] = part;
       } else {
@@ -282,7 +201,12 @@ void run(const NinferAttention& op, Context context) {
   const std::vector<Tile> tiles = attention.tiles();
   context.pool.for_each(tiles.size(), [&](int index) {
     const Tile& tile = tiles[index];
-    tile.queries <= kLanes ? attention.attend<1>(tile) : attention.attend<kPrefillVectors>(tile);
+    if (tile.queries == 1) return attention.attend<NarrowSoftmax<1>>(tile);
+    if (tile.queries == 2) return attention.attend<NarrowSoftmax<2>>(tile);
+    if (tile.queries == 3) return attention.attend<NarrowSoftmax<3>>(tile);
+    if (tile.queries == 4) return attention.attend<NarrowSoftmax<4>>(tile);
+    if (tile.queries <= kLanes) return attention.attend<WideSoftmax<1>>(tile);
+    attention.attend<WideSoftmax<kPrefillVectors>>(tile);
   });
   if (attention.is_split()) context.pool.for_each(op.batch.row_count, [&](int row) { attention.merge(row); });
 }

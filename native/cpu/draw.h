@@ -36,9 +36,20 @@ struct Candidates {
   float* weights;
   int count;
 
+  float largest_score() const {
+    Floats largest = splat(-INFINITY);
+    for (int i = 0; i < count; i += kLanes) largest = max(largest, load(scores + i));
+    return max_lanes(largest);
+  }
+
   float weight_from(float cut) const {
+    const auto kept = [&](int i) { return load(scores + i) >= cut ? load(weights + i) : Floats{}; };
     Floats sums{};
-    for (int i = 0; i < count; i += kLanes) sums += load(scores + i) >= cut ? load(weights + i) : Floats{};
+    int i = 0;
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {  // so that few additions wait for each other
+      sums += (kept(i) + kept(i + kLanes)) + (kept(i + 2 * kLanes) + kept(i + 3 * kLanes));
+    }
+    for (; i < count; i += kLanes) sums += kept(i);
     return sum_lanes(sums);
   }
 
@@ -76,8 +87,8 @@ inline float lowest_kept_score(const Candidates& candidates, const NinferLane& l
 inline int draw_token(const Candidates& candidates, const int32_t* column_tokens, const NinferLane& lane,
                       int position) {
   float* scores = candidates.scores;
-  int winner = std::max_element(scores, scores + candidates.count) - scores;
-  const float largest = scores[winner];
+  const float largest = candidates.largest_score();
+  int winner = std::find(scores, scores + candidates.count, largest) - scores;
   while (token_of(column_tokens, winner) < 0) winner++;  // only if every score is -inf
   if (lane.temperature == 0 || std::isinf(largest)) return token_of(column_tokens, winner);
 

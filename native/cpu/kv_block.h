@@ -8,11 +8,6 @@
 
 namespace ninfer::cpu::NINFER_ISA {
 
-inline Ints lane_numbers() {
-  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load_as<Ints>(kNumbers);
-}
-
 // Multiplies by Sylvester's matrix / sqrt(size), which is its own inverse.
 inline void hadamard(float* vector, int size) {
   const float factor = 1.f / std::sqrt(float(size));
@@ -71,6 +66,12 @@ class KvBlock {
     if (format_ == NINFER_KV_FP8) return read_scaled<NINFER_KV_FP8>(first_token, count, vectors);
     if (format_ == NINFER_KV_NVFP4) return read_scaled<NINFER_KV_NVFP4>(first_token, count, vectors);
     convert(reinterpret_cast<const NinferBf16*>(codes_of(first_token)), count * size_, vectors);
+  }
+
+  // Some of the elements of all tokens. Unless it is inlined, the compiler finds that it has no effect and drops it.
+  [[gnu::always_inline]] void prefetch(unsigned first, unsigned count) const {
+    const unsigned bits = kv_code_bits(format_);
+    for (unsigned i = 0; i < count * bits / 8; i += kLineBytes) __builtin_prefetch(memory_ + first * bits / 8 + i);
   }
 
  private:

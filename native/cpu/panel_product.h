@@ -13,6 +13,7 @@
 #include "formats.h"
 
 namespace ninfer::cpu::NINFER_ISA {
+namespace {
 
 constexpr int kStretchColumns = kLongestRun;
 constexpr int kTileRows = kRegisters * 3 / 8;  // with two vectors of sums each, they fill 3/4 of the registers
@@ -25,11 +26,13 @@ struct FloatBlock {
   alignas(Floats) float values[kBlockColumns][kPanelRows];
 };
 
-inline Floats decode(const FloatBlock& block, int row, int column) { return load(&block.values[column][row]); }
+Floats decode(const FloatBlock& block, int row, int column) { return load(&block.values[column][row]); }
+
+using NINFER_ISA::decode;
 
 // Keeps the memory bus busy while the core is decoding and multiplying.
-inline void prefetch_after(const void* start, int bytes) {
-  constexpr int kDistanceBytes = 4096, kLineBytes = 64;
+void prefetch_after(const void* start, int bytes) {
+  constexpr int kDistanceBytes = 4096;
   for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(advance_bytes(start, kDistanceBytes + i));
 }
 
@@ -87,7 +90,7 @@ template <class Block>
 }
 
 // An offset is the same in every column, so it meets the sum of x.
-inline void add_offsets(const float* offsets, int columns, const float* x, Sums* sums, int rows) {
+void add_offsets(const float* offsets, int columns, const float* x, Sums* sums, int rows) {
   for (int r = 0; r < rows; r++, x += kStretchColumns) {
     Floats parts{};
     for (int i = 0; i < columns; i += kLanes) parts += load(x + i);
@@ -98,7 +101,7 @@ inline void add_offsets(const float* offsets, int columns, const float* x, Sums*
 
 // `x` is at the run's first column. Its rows are kStretchColumns apart.
 template <class Block>
-[[gnu::noinline]] void multiply_run(const Run<Block>& run, const float* x, Sums* sums, int rows) {
+void multiply_run(const Run<Block>& run, const float* x, Sums* sums, int rows) {
   // Each count of rows is a copy of the unrolled decoder, and those that take longest to compile gain the least.
   constexpr int kFewRows = kLanes < 8 || requires { run.blocks->last_bits; } ? 1 : 4;
   if constexpr (Grouped<Block>) prefetch_after(run.scales, 2 * kPanelRows * sizeof(typename Block::Scale));
@@ -113,8 +116,8 @@ template <class Block>
   if (run.zeros) add_offsets(scaling.offsets, run.count * kBlockColumns, x, sums, rows);
 }
 
-inline int panel_count(const NinferMatrix& matrix) { return ceil_div(matrix.outputs, kPanelRows); }
-inline int panel_outputs(const NinferMatrix& matrix, int panel) {
+int panel_count(const NinferMatrix& matrix) { return ceil_div(matrix.outputs, kPanelRows); }
+int panel_outputs(const NinferMatrix& matrix, int panel) {
   return std::min(kPanelRows, matrix.outputs - panel * kPanelRows);
 }
 
@@ -139,7 +142,7 @@ void multiply_panel(const NinferMatrix& matrix, int index, int rows, auto stretc
 }
 
 // From `count` results of interleaved gate and up rows, to half as many values.
-inline void store_swiglu(const Sums& y, int count, NinferBf16* out) {
+void store_swiglu(const Sums& y, int count, NinferBf16* out) {
   Sums gates;
   for (int i = 0; i < kPanelRows; i += kLanes) store(gates + i, silu(load(y + i)));
   for (int first = 0; first < count; first += 2 * NINFER_INTERLEAVE_ROWS) {
@@ -148,4 +151,5 @@ inline void store_swiglu(const Sums& y, int count, NinferBf16* out) {
   }
 }
 
+}  // namespace
 }  // namespace ninfer::cpu::NINFER_ISA

@@ -23,6 +23,8 @@ constexpr int kLanes = 8, kRegisters = 16;
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
+constexpr int kLineBytes = 64;  // of the caches
+
 // A cast from one of these to another keeps the bits.
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
@@ -90,7 +92,33 @@ void convert(const Source* source, int count, Target* target) {
   for (int i = 0; i < count; i += kLanes) store(target + i, load(source + i));
 }
 
+inline Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_as<Ints>(kNumbers);
+}
+
+// Swaps ever smaller blocks across the diagonal.
+template <int kBlock = kLanes / 2>
+void transpose(Floats (&square)[kLanes]) {
+  const Ints lanes = lane_numbers(), in_second = lanes & kBlock;
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanes; row++) {
+    if (row & kBlock) continue;
+    const Floats upper = square[row], lower = square[row + kBlock];
+    square[row] = __builtin_shuffle(upper, lower, in_second ? lanes - kBlock + kLanes : lanes);
+    square[row + kBlock] = __builtin_shuffle(upper, lower, in_second ? lanes + kLanes : lanes + kBlock);
+  }
+  if constexpr (kBlock > 1) transpose<kBlock / 2>(square);
+}
+
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+
+inline float max_lanes(Floats values) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    values = max(values, __builtin_shuffle(values, lane_numbers() ^ distance));
+  }
+  return values[0];
+}
 
 inline float sum_lanes(Floats values) {
   using Four = float __attribute__((vector_size(16)));

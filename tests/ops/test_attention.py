@@ -7,7 +7,7 @@ from ninfer.backend.memory import BF16
 from ninfer.backend.operands import PAGE_TOKENS
 
 from .attention import Case, Shape
-from .compare import assert_within
+from .compare import assert_same_bits, assert_within
 from .layout import Layout
 
 SHAPES = {
@@ -78,6 +78,16 @@ def test_scores_far_beyond_the_range_of_exp(rig, layout):
         # A constant added to every score changes nothing, so the reference and its tolerance can do without.
         case.queries[..., -1] = 0
         assert_within("out [row, head, i]", out, *case.expected(pool))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+def test_on_a_cpu_a_few_queries_get_the_same_bits_as_many(rig, rows):
+    if rig.device.is_gpu:
+        pytest.skip("a GPU makes no such promise")
+    many, few = (Case(SHAPES["no-groups"], Layout([(139, count)])) for count in (30, rows))
+    few.pool, few.tables = many.pool, many.tables
+    few.queries, few.keys, few.values = many.queries[:rows], many.keys[:rows], many.values[:rows]
+    assert_same_bits("out [row, head, i]", next(few.results(rig))[0], next(many.results(rig))[0][:rows])
 
 
 @pytest.mark.large
