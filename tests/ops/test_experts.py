@@ -1,10 +1,13 @@
 """The mixture of experts: its routing, every format, and the edges of both backends' tiles."""
 
+import contextlib
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from ninfer.backend.device import Device
 from ninfer.backend.memory import Arena
 from ninfer.backend.operands import ExpertBank, Format
 from ninfer.errors import DeviceError
@@ -13,6 +16,7 @@ from .compare import assert_same_bits, assert_within
 from .experts import Mixture, Rows
 from .layout import Layout
 from .reference import assert_normed_follows
+from .rig import Rig
 
 
 def assert_mixed(mixture, rows, residual, name="residual"):
@@ -121,6 +125,21 @@ def test_two_ops_in_a_row_share_their_scratch(rig, rng):
         between = Rows.download(residual, second_logits)
     for _ in rig.runs(lambda program: [record(program) for record in steps]):
         assert_mixed(second, between, residual, "the residual after both ops")
+
+
+@pytest.mark.parametrize(
+    ("name", "portable", "flags"),
+    [("AVX2", True, {"avx2", "fma"}), ("AVX-512", False, {"avx512f", "avx512bw", "avx512dq", "avx512vl"})],
+    ids=["avx2", "avx512"],
+)
+def test_each_instruction_set_is_chosen_where_the_cpu_has_it(rng, name, portable, flags):
+    if not flags <= set(Path("/proc/cpuinfo").read_text().split()):
+        pytest.skip(f"this CPU has no {name}")
+    with contextlib.closing(Device("cpu", portable=portable)) as device:
+        assert device.name == f"CPU ({name})"
+        mixture = Mixture(Rig(device), width=144, hidden=80, formats="NVFP4/INT4-32z", shared="FP8/INT8")
+        for rows in (1, 60):
+            check(mixture, mixture.random_rows(rng, rows))
 
 
 @pytest.mark.large
