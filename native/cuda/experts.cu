@@ -14,6 +14,7 @@ namespace ninfer::cuda {
 namespace {
 
 constexpr int kThreads = kPanelTiles * kWarp;
+constexpr int kMostStages = 4;
 constexpr int kResultStride = kPanelRows + 8;  // the padding spreads rows over the banks
 
 // Gate and up, or down, of the routed experts or of the shared one.
@@ -36,7 +37,7 @@ struct Projection {
   int out_stride;
   int panels;  // of the taller side
   int stage_bytes;
-  int stages_ahead;  // 1, 3 or 7, so that the ring's size is a power of two
+  int stages_ahead;  // 1 or 3, so that the ring's size is a power of two
   Routing routing;
 };
 
@@ -65,7 +66,7 @@ class BundlePanel {
     float sums[kGroups][4] = {};
     with_format(side_.format, [&]<class Format>(Format) {
       for (int step = 0; step < layout_.steps_across(); step++) {
-        wait_for_oldest_stage();
+        projection_.stages_ahead > 1 ? wait_for_copies<kMostStages - 2>() : wait_for_copies<0>();
         if constexpr (kWarpgroups) fence_async_proxy();
         __syncthreads();
         fetch_weights(step + projection_.stages_ahead);
@@ -93,11 +94,6 @@ class BundlePanel {
   __device__ static int own_row(int i) { return i * kRowsAtOnce + threadIdx.x / kRowChunks; }
   __device__ int pair_of(int row) const {
     return projection_.routing.sorted[bundle_.first + min(row, bundle_.count - 1)];
-  }
-
-  __device__ __forceinline__ void wait_for_oldest_stage() const {
-    if (projection_.stages_ahead == 7) return wait_for_copies<6>();
-    projection_.stages_ahead == 3 ? wait_for_copies<2>() : wait_for_copies<0>();
   }
 
   __device__ __forceinline__ void find_rows() {
@@ -227,12 +223,6 @@ int choose_groups(const NinferExperts& op) {
   return usual_pairs < 28 || scaled ? kMostScaledRows / 8 : 8;
 }
 
-// When decoding, a block's time is mostly the latency of its steps, so a deep ring pays while two blocks still fit.
-int choose_stages(const Gpu& gpu, const Projection& projection) {
-  const int fitting = gpu.shared_bytes_per_block / projection.stage_bytes;
-  return fitting >= 16 && projection.routed.layout.steps_across() >= 8 ? 8 : fitting >= 4 ? 4 : 2;
-}
-
 template <int kGroups>
 auto kernel_for(const Gpu& gpu) {
   return gpu.features.warpgroup_mma ? project_bundles<kGroups, true> : project_bundles<kGroups, false>;
@@ -259,7 +249,7 @@ Task plan(Gpu& gpu, const NinferExperts& op) {
     projection.x_stride = gated ? width : hidden_width, projection.out_stride = gated ? hidden_width : width;
     projection.panels = std::max(projection.routed.layout.panels(), projection.shared.layout.panels());
     projection.stage_bytes = largest_stage({routed, shared}, groups);
-    const int stages = choose_stages(gpu, projection);
+    const int stages = kMostStages * projection.stage_bytes <= gpu.shared_bytes_per_block ? kMostStages : 2;
     projection.stages_ahead = stages - 1;
     const auto choose = groups == 1 ? kernel_for<1> : groups == 4 ? kernel_for<4> : kernel_for<8>;
     const Kernel kernel(gpu, choose(gpu), kThreads, stages * projection.stage_bytes);
