@@ -40,10 +40,10 @@ struct SharedMemory {
 
   __device__ void init_barriers(int busy_teams) {
     const int lane = lane_index();
-    if (lane < kStages) filled[lane].init(kTeamWarps), emptied[lane].init(busy_teams * kTeamWarps);
+    if (lane < kStages) filled[lane].init(kTeamWarps * kWarpArrivals), emptied[lane].init(busy_teams * kTeamWarps);
     if (lane < kTeams) turns[lane].init(kTeamWarps);
-    if (lane < 2) landed[lane].init(1), landing_read[lane].init(kTeamWarps);
-    if (lane == 0) ring_unused.init(busy_teams * kTeamWarps + kFetchThreads);
+    if (lane < 2) landed[lane].init(1), landing_read[lane].init(kTeamWarps * kWarpArrivals);
+    if (lane == 0) ring_unused.init(busy_teams * kTeamWarps * kWarpArrivals + kFetchThreads);
     fence_async_proxy();
   }
 };

@@ -76,10 +76,9 @@ class Ring {
   __device__ void wait_until_filled() const { filled().wait(lap_); }
   __device__ void wait_until_emptied() const { barriers_[stage_].emptied.wait(lap_ ^ 1); }
 
-  // One lane could speak for its warp, but against ordinary copies compute-sanitizer would report that as a race.
   __device__ void mark_emptied(bool bulk_copies) const {
     __syncwarp();
-    if (!bulk_copies || lane_index() == 0) barriers_[stage_].emptied.arrive();
+    if (!bulk_copies || kWarpArrivals > 1 || lane_index() == 0) barriers_[stage_].emptied.arrive();
   }
 
   __device__ void advance(int stages = 1) {
@@ -262,7 +261,7 @@ __global__ void __launch_bounds__(kThreads, 1) stream_matmul(const __grid_consta
   auto& control = *reinterpret_cast<Control*>(memory + launch.ring_bytes);
   if (threadIdx.x < kMostStages) {
     control.stages[threadIdx.x].filled.init(launch.bulk_copies ? 2 : 2 * kWarp);
-    control.stages[threadIdx.x].emptied.init(launch.bulk_copies ? kPanelTiles : kTeamThreads);
+    control.stages[threadIdx.x].emptied.init(launch.bulk_copies ? kPanelTiles * kWarpArrivals : kTeamThreads);
     if (threadIdx.x < kPanelTiles) control.handover.twins[threadIdx.x].init(kTeams * kWarp);
     if (threadIdx.x == 0) control.norm_ready.init(kWarp);
     fence_async_proxy();

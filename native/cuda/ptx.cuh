@@ -72,6 +72,14 @@ __device__ __forceinline__ void sync_threads(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
 }
 
+// What a whole warp counts for at a barrier where one lane speaks for it. racecheck does not see that __syncwarp() lets
+// it do so, and reports every other lane; so a build for that tool has them all arrive, which is slower.
+#ifdef NINFER_RACECHECK
+constexpr int kWarpArrivals = 32;
+#else
+constexpr int kWarpArrivals = 1;
+#endif
+
 // A barrier in shared memory. A phase ends when its arrivals, and the bytes that they announced, are all in.
 class Barrier {
  public:
@@ -88,10 +96,10 @@ class Barrier {
                  : "memory");
   }
 
-  // Once for a whole warp. The arrivals of its 32 lanes would be served one after another.
+  // kWarpArrivals for a whole warp. The arrivals of its 32 lanes would be served one after another.
   __device__ void arrive_as_warp() {
     __syncwarp();
-    arrive_if(threadIdx.x % 32 == 0);
+    arrive_if(kWarpArrivals > 1 || threadIdx.x % 32 == 0);
   }
 
   // Arrives once this thread's earlier copy_async() calls have landed.
