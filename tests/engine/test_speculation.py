@@ -94,7 +94,7 @@ def test_the_choice_is_reported_at_start(options, described, caplog):
 
 @pytest.mark.parametrize(("fitting", "left"), [("ngram", "up to 15 copied a round, adaptive"), ("none", "none")])
 def test_auto_leaves_out_what_does_not_fit_but_a_named_drafter_must(fitting, left, caplog):
-    options = {"max_context": 64, "prefill_chunk": 64}
+    options = {"max_context": 64, "prefill_chunk": 64, "embedding_memory": "device"}  # or moving it would make room
     with start(MODEL, "cpu", spec=fitting, **options) as core:
         budget = core.plan.total - core.plan.checkpoints
     options["vram_budget"] = budget

@@ -144,14 +144,21 @@ def test_a_reference_must_have_the_same_vocabulary(refusal, llama, tmp_path, tex
     assert "the reference other has another vocabulary" in refusal(llama, "--text", text, "--reference", other)
 
 
-@pytest.mark.parametrize("tensor", ["model.layers.0.mlp.down_proj.weight", "model.norm.weight", "lm_head.weight"])
-def test_damaged_weights_get_no_score(refusal, llama, tmp_path, text, tensor):
+@pytest.mark.parametrize(
+    ("tensor", "cause"),
+    [
+        ("model.layers.0.mlp.down_proj.weight", "NaN"),
+        ("model.norm.weight", "model.norm.weight has a value that is not a finite number"),
+        ("lm_head.weight", "NaN"),
+    ],
+)
+def test_damaged_weights_get_no_score(refusal, llama, tmp_path, text, tensor, cause):
     damaged = shutil.copytree(llama, tmp_path / "damaged")
     shard = damaged / json.loads((damaged / "model.safetensors.index.json").read_text())["weight_map"][tensor]
     tensors = {name: values.clone() for name, values in load_file(shard).items()}
     tensors[tensor][:100] = math.nan
     save_file(tensors, shard)
-    assert "NaN" in refusal(damaged, "--text", text)
+    assert cause in refusal(damaged, "--text", text)
 
 
 def test_an_output_folder_must_be_empty(refusal, llama, tmp_path, text):
