@@ -16,7 +16,7 @@ constexpr int kTeams = 2;
 constexpr int kTeamWarps = kFetchThreads / kWarp;
 constexpr int kThreads = (kTeams + 2) * kFetchThreads;
 constexpr int kStages = 4;
-constexpr int kPagesAhead = 2;  // how far ahead of its use a page is called into L2
+[[maybe_unused]] constexpr int kPagesAhead = 2;  // how far ahead of its use a page is called into L2
 
 // Where quantized keys, or values, arrive before they are decoded.
 template <int kHeadSize>
@@ -53,7 +53,9 @@ struct Stage {
   int index = 0;
   int lap = 0;
 
-  __device__ Stage next() const { return index + 1 < kStages ? Stage{index + 1, lap} : Stage{0, lap ^ 1}; }
+  [[maybe_unused]] __device__ Stage next() const {
+    return index + 1 < kStages ? Stage{index + 1, lap} : Stage{0, lap ^ 1};
+  }
 };
 
 // Fills the ring. Even tiles are keys, and odd ones values.
