@@ -16,7 +16,6 @@ constexpr int kTeams = 2;
 constexpr int kTeamWarps = kFetchThreads / kWarp;
 constexpr int kThreads = (kTeams + 2) * kFetchThreads;
 constexpr int kStages = 4;
-[[maybe_unused]] constexpr int kPagesAhead = 2;  // how far ahead of its use a page is called into L2
 
 // Where quantized keys, or values, arrive before they are decoded.
 template <int kHeadSize>
@@ -48,14 +47,16 @@ struct SharedMemory {
   }
 };
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int kPagesAhead = 2;  // how far ahead of its use a page is called into L2
+
 // A place in the ring.
 struct Stage {
   int index = 0;
   int lap = 0;
 
-  [[maybe_unused]] __device__ Stage next() const {
-    return index + 1 < kStages ? Stage{index + 1, lap} : Stage{0, lap ^ 1};
-  }
+  __device__ Stage next() const { return index + 1 < kStages ? Stage{index + 1, lap} : Stage{0, lap ^ 1}; }
 };
 
 // Fills the ring. Even tiles are keys, and odd ones values.
@@ -229,6 +230,8 @@ class Team {
   WarpAttention<kHeadSize, kPageTokens> warp_;
   uint32_t weights_[kPageTokens / 16][4];
 };
+
+#endif
 
 template <int kHeadSize>
 __global__ void __launch_bounds__(kThreads, 1) attend_by_warpgroups(const __grid_constant__ AttentionLaunch launch) {
