@@ -6,6 +6,8 @@
 #pragma GCC visibility push(default)
 extern "C" {
 #include "../include/ninfer.h"
+#include "../include/ninfer_experts.h"
 #include "../include/ninfer_ops.h"
+#include "../include/ninfer_vision.h"
 }
 #pragma GCC visibility pop

@@ -35,6 +35,13 @@ NINFER_SHARED bool writes_residual(const NinferMatmul& op) {
   return op.epilogue == NINFER_ADD_RESIDUAL || op.epilogue == NINFER_SET_RESIDUAL;
 }
 
+NINFER_SHARED int rotary_position(const NinferAttention& op, const NinferRow& row, int pair) {
+  if (op.height_pairs == 0 && op.width_pairs == 0) return row.position;
+  if (pair % 3 == 1 && pair / 3 < op.height_pairs) return row.position - row.lags[1];
+  if (pair % 3 == 2 && pair / 3 < op.width_pairs) return row.position - row.lags[2];
+  return row.position - row.lags[0];
+}
+
 // Where a head starts in a projected row.
 NINFER_SHARED int query_column(const NinferAttention& op, int head) {
   return head * (op.gated == NINFER_GATES_BESIDE ? 2 : 1) * op.head_size;

@@ -5,6 +5,8 @@
 
 namespace ninfer {
 
+NINFER_SHARED NinferRow padding_row() { return {-1, 0, 0, {}, 0}; }
+
 NINFER_SHARED int logit_rows(const NinferBatch& batch) { return batch.width ? batch.width : 1; }
 
 template <class Op>
@@ -26,10 +28,20 @@ NINFER_SHARED NinferSequence opened_sequence(const NinferBeginStep& op, int inde
   return sequence;
 }
 
+NINFER_SHARED NinferCharted charted_at(const NinferBeginStep& op, int slot, int position) {
+  if (!op.charts || position < 0) return {};
+  const NinferLane& lane = op.charted_lanes[slot];
+  if (position < lane.charted) return op.charts[int64_t(slot) * op.history_stride + position];
+  return {{lane.lag, lane.lag, lane.lag}, 0};
+}
+
 NINFER_SHARED NinferRow opened_row(const NinferBeginStep& op, const NinferSequence& sequence, int offset) {
   const int position = sequence.start + offset;
   const bool masked = offset > 0 && op.mask_token >= 0;
-  return {sequence.slot, position, masked ? op.mask_token : history_of(op, sequence.slot)[position + op.token_shift]};
+  const int token = masked ? op.mask_token : history_of(op, sequence.slot)[position + op.token_shift];
+  const NinferCharted own = charted_at(op, sequence.slot, position);
+  const int feature = masked ? 0 : charted_at(op, sequence.slot, position + op.token_shift).feature;
+  return {sequence.slot, position, token, {own.lags[0], own.lags[1], own.lags[2]}, feature};
 }
 
 NINFER_SHARED void write_row(const NinferBeginStep& op, int index, NinferRow row) {

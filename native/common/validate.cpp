@@ -155,6 +155,9 @@ void check(const NinferExperts& op) {
           "a row chooses from 1 to 15 of at most 512 experts");
   require(op.logits_stride > op.expert_count, "the logits must cover the routed experts and the shared one");
   require(op.expert_bytes > 0 && op.expert_bytes % 256 == 0, "experts lie multiples of 256 bytes apart");
+  require(!op.places || op.spoiled, "experts that may be lost need flags for the slots");
+  require(!op.mailbox.plea || (op.places && op.mailbox.timeout_microseconds > 0), "a plea needs places and a timeout");
+  require(!op.mailbox.plea || op.batch.row_count * (op.chosen + 1) <= INT16_MAX, "a plea has too many pairs");
   const int width = op.first.gate_up.inputs;
   for (const NinferExpert& expert : {op.first, op.shared}) {
     check(expert.gate_up);

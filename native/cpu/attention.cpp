@@ -45,10 +45,10 @@ class Attention {
         parts_(static_cast<Part*>(advance_bytes(context.scratch, rotation_bytes(op)))) {}
 
   void append(int row) const {
-    const auto [slot, position, token] = op_.batch.rows[row];
+    const int slot = op_.batch.rows[row].slot, position = op_.batch.rows[row].position;
     if (slot < 0 || is_overwritten(row)) return;
     for (int j = 0; j < op_.rotary_pairs; j++) {
-      const float angle = float(position) * op_.frequencies[j];
+      const float angle = float(rotary_position(op_, op_.batch.rows[row], j)) * op_.frequencies[j];
       rotations_[row].cosines[j] = op_.rotary_scale * std::cos(angle);
       rotations_[row].sines[j] = op_.rotary_scale * std::sin(angle);
     }

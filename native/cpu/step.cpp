@@ -7,7 +7,7 @@
 namespace ninfer::cpu::NINFER_ISA {
 
 void run(const NinferBeginStep& op, Context) {
-  for (int index = 0; index < op.batch.row_count; index++) write_row(op, index, {-1, 0, 0});
+  for (int index = 0; index < op.batch.row_count; index++) write_row(op, index, padding_row());
   for (int index = 0; index < op.batch.sequence_count; index++) {
     const NinferSequence sequence = op.batch.sequences[index] = opened_sequence(op, index);
     for (int i = 0; i < sequence.rows; i++) write_row(op, sequence.first_row + i, opened_row(op, sequence, i));

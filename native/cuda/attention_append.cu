@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(Attention op, Ninf
   const NinferRow row = op.batch.rows[index];
   if (threadIdx.x < op.rotary_pairs) {
     float sine, cosine;
-    turn(sine, cosine, row.position, op.frequencies[threadIdx.x]);
+    turn(sine, cosine, rotary_position(op, row, threadIdx.x), op.frequencies[threadIdx.x]);
     turns[threadIdx.x] = {sine * op.rotary_scale, cosine * op.rotary_scale};
   }
   __syncthreads();

@@ -14,7 +14,7 @@ __global__ void begin_step(NinferBeginStep op) {
   const NinferBatch& batch = op.batch;
   const int index = blockIdx.x * kThreads + threadIdx.x;
   if (index >= batch.row_count) return;
-  NinferRow row{-1, 0, 0};
+  NinferRow row = padding_row();
   for (int s = batch.width ? index / batch.width : 0; s < batch.sequence_count; s++) {
     const NinferSequence sequence = opened_sequence(op, s);
     const int offset = index - sequence.first_row;

@@ -1,6 +1,6 @@
 // The C ABI of libninfer.so: devices, memory and programs. The ops are in ninfer_ops.h.
 //
-// cffi reads both headers without their preprocessor lines, so they hold plain declarations only. The ABI is private
+// cffi reads the headers without their preprocessor lines, so they hold plain declarations only. The ABI is private
 // to the Python package that ships with it.
 //
 // A function that returns int gives 0 on success; ninfer_last_error() explains anything else. A device has one queue:

@@ -1,4 +1,5 @@
-// The ops that a program can hold, one struct each. Both backends compute what is written here.
+// The ops that a program can hold, one struct each, but for those in ninfer_experts.h and ninfer_vision.h. Both
+// backends compute what is written here.
 //
 // Arrays are row-major and start on 16-byte boundaries. Strides count elements unless they are named in bytes.
 // Sums are FP32.
@@ -22,8 +23,6 @@ enum {
   NINFER_SELECTOR_CANDIDATES = 16,
   NINFER_MOST_ODDS = 20,
   NINFER_MOST_STOPS = 4,
-  NINFER_MOST_EXPERTS = 512,
-  NINFER_MOST_CHOSEN = 15,        // of the experts, by one row
   NINFER_IN_PROMPT = 0x40000000,  // a flag in NinferDraws.counts
 };
 
@@ -145,6 +144,8 @@ typedef struct {
   int32_t odds;              // 0, or 1 + how many of the likeliest tokens NinferFindOdds lists
   int32_t stop_count;
   int32_t stops[NINFER_MOST_STOPS];  // drawing one of these tokens lowers `limit` to `known`
+  int32_t charted;                   // the leading tokens that have an entry in the slot's chart; see NinferCharted
+  int32_t lag;                       // of the tokens after those, on every axis
 } NinferLane;
 
 // A run of rows that continue one slot. Sequences are in row order, without gaps; unused ones come last.
@@ -157,10 +158,18 @@ typedef struct {
   int32_t held;       // likewise: 1 if it is decoding with its lane at the limit, so that its rows will not count
 } NinferSequence;
 
+// What sets a token apart in a prompt with images or video. All zeros is plain text.
+typedef struct {
+  int32_t lags[3];  // its position minus its rotary position, on the axes of time, height and width
+  int32_t feature;  // 1 + the row of NinferEmbed.features that stands for it, or 0
+} NinferCharted;
+
 typedef struct {
   int32_t slot;  // -1 for padding: a row that no sequence owns. Ops may leave anything in such rows, NaN included
   int32_t position;
   int32_t token;
+  int32_t lags[3];  // of its position, as in NinferCharted
+  int32_t feature;  // of its token, likewise
 } NinferRow;
 
 // The one batch shape. The counts are fixed when a program is recorded; the arrays change between runs.
@@ -187,6 +196,9 @@ typedef struct {
   int32_t token_shift;
   int32_t mask_token;     // unless negative, the token of every row but a sequence's first
   NinferRow* shown_rows;  // unless null, gets a copy of the rows: in mapped memory, it shows the host the drafts
+  // [slots, history_stride]. If null, the rows' lags and features are 0. A masked row has no feature.
+  const NinferCharted* charts;
+  const NinferLane* charted_lanes;  // needed with `charts`, also where `lanes` is null
 } NinferBeginStep;
 
 // ---- Layers ----
@@ -205,11 +217,12 @@ typedef struct {
   NinferNormed normed;
 } NinferResidual;
 
-// Starts the residual stream from each row's token.
+// Starts the residual stream from each row's token, or from its feature if it has one.
 typedef struct {
   NinferBatch batch;
   NinferMatrix table;
   NinferResidual residual;
+  const NinferBf16* features;  // [any, width], maybe mapped; null uses the tokens alone
 } NinferEmbed;
 
 typedef enum {
@@ -306,6 +319,10 @@ typedef struct {
   float eps;
   const float* frequencies;  // dimension j < rotary_pairs turns with j + rotary_pairs by FP32(position * frequency j)
   int32_t rotary_pairs;
+  // Unless both are 0, a pair's position is less one of the row's lags: pairs 1, 4, 7 and so on take the height's, and
+  // 2, 5, 8 the width's, up to these counts. The others take the time's.
+  int32_t height_pairs;
+  int32_t width_pairs;
   float rotary_scale;     // of the dimensions that turn: YaRN's attention factor, or 1
   float scale;            // of the scores
   int32_t window;         // a query sees keys less than this far away; 0 is unlimited
@@ -360,32 +377,6 @@ typedef struct {
   int64_t slot_bytes;          // from one slot to the next
   NinferBf16* out;             // [rows, value_heads * NINFER_DELTA_HEAD_SIZE]
 } NinferDeltaRule;
-
-// A SwiGLU MLP. `gate_up` is interleaved, and each matrix may have its own format.
-typedef struct {
-  NinferMatrix gate_up;
-  NinferMatrix down;
-} NinferExpert;
-
-// A mixture of experts: residual += the sum of weight * expert(x) over each row's chosen experts, from the likeliest
-// down, and then sigmoid(its logit) * shared(x). x is the residual's own norm, which the op then replaces.
-//
-// A row chooses its `chosen` highest logits, the lower expert of a tie; they count as in NinferFindOdds. The weights
-// are their softmax. A kernel may round each expert's hidden values and results to BF16. A row's result does not depend
-// on the other rows of its batch.
-typedef struct {
-  NinferBatch batch;
-  const float* logits;  // [rows, logits_stride]: one for each routed expert, and then the shared one's
-  int32_t logits_stride;
-  float eps;
-  int32_t expert_count;
-  int32_t chosen;
-  NinferExpert first;    // the other routed experts have its shapes and formats
-  int64_t expert_bytes;  // from one's matrices to the next one's; a multiple of 256
-  NinferExpert shared;
-  NinferResidual residual;
-  int32_t* uses;  // unless null, [expert_count]: each gains the number of rows that chose it
-} NinferExperts;
 
 // DFlash2's convolution along a decoding sequence's rows, whose two taps depend on the row:
 //   y[i, c] = sum over tap of (base[tap, c] + dynamic[i, tap, c / NINFER_BLOCK_CONV_GROUP]) * x[i - tap, c],

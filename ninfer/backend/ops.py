@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from .library import constants
+from .mailbox import Whereabouts
 from .memory import BF16, Tensor
 from .operands import (
     AttentionHeads,
@@ -124,6 +125,7 @@ def experts(
     chosen: int,
     eps: float,
     uses: Tensor | None = None,
+    whereabouts: Whereabouts | None = None,
 ) -> None:
     """A row of FP32 `logits` has one for each routed expert, and then the shared one's. `uses` is int32 [experts]."""
     assert residual.values.shape[1] == shared.gate_up.inputs, "the residual stream does not fit the experts"
@@ -140,6 +142,7 @@ def experts(
         shared=shared.fields(),
         residual=residual.fields(next_norm),
         uses=pointer_or_null(uses),
+        **(whereabouts.fields() if whereabouts else {}),
     )
 
 

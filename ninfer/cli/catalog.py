@@ -83,7 +83,7 @@ ENGINE = Group("engine", (
     Option("--prefill-chunk", "engine.", _COUNT_OR_AUTO, "prompt tokens read in one step", default="auto"),
     Option("--cuda-graph", "engine.", SWITCH, "replay decode steps as graphs", default="true"),
     Option("--portable-kernels", "engine.", SWITCH, "use only the kernels that every GPU runs"),
-    Option("--threads", "engine.", _COUNT_OR_AUTO, "of the CPU backend", default="auto"),
+    Option("--threads", "engine.", _COUNT_OR_AUTO, "of the CPU backend, or for offloaded experts", default="auto"),
     Option("--affinity", "engine.", SWITCH, "place threads on cores, and memory near the GPU", default="true"),
     Option("NINFER_CUDA_SYNC", None, choice(CHOICES["cuda_sync"]), name="cuda_sync"),
 ))
@@ -115,6 +115,16 @@ REUSE = Group("prefix reuse", (
     Option("--disk-cache", "context_cache.disk_path", FOLDER, "also keep prefixes here, across restarts", needs=_REUSE),
     Option("--disk-cache-capacity", "context_cache.disk_capacity", _SIZE_OR_AUTO, "the most that it holds",
            default="auto", needs=_REUSE),
+))
+
+EXPERTS = Group("expert offload", (
+    Option("--expert-cache", "experts.cache", _SIZE_OR_AUTO, "device memory for experts; auto is what is spare",
+           default="auto"),
+    Option("--host-expert-capacity", "experts.host_capacity", _SIZE_OR_AUTO,
+           "host memory for them; the rest are read from disk", default="auto"),
+    Option("--expert-folder", "experts.folder", FOLDER, "where those go while NInfer runs"),
+    Option("--host-expert-share", "experts.host_share", NUMBER.or_unset("auto"),
+           "0 to 1: the misses that the CPU computes", default="auto"),
 ))
 
 # The C++ NInfer has these.
@@ -221,7 +231,7 @@ SERVER = Group("server", (
 
 # fmt: on
 
-_LOADING = (WEIGHTS, CONTEXT, CAPACITY, ENGINE, SPECULATION, REUSE, IDLE)
+_LOADING = (WEIGHTS, CONTEXT, CAPACITY, ENGINE, SPECULATION, REUSE, EXPERTS, IDLE)
 CHAT = (GENERAL, PROMPT, CONSTRAINT, GENERATION, _replies("cli."), SAMPLING, *_LOADING)
 SERVE = (GENERAL, SERVER, *_LOADING, GENERATION, _replies("server."), SAMPLING)
 BENCH = (GENERAL, *_LOADING)

@@ -85,6 +85,10 @@ class EngineOptions:
     host_cache_capacity: int | None = None  # 0 is no host tier
     disk_cache: str | os.PathLike[str] | None = None  # no disk tier
     disk_cache_capacity: int | None = None
+    expert_cache: int | None = None  # the spare device memory; any size offloads the experts
+    host_expert_capacity: int | None = None  # all of them
+    expert_folder: str | os.PathLike[str] | None = None  # for the rest
+    host_expert_share: float | None = None  # of the misses, which the CPU computes; as measured
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():

@@ -124,7 +124,7 @@ def test_a_step_shows_its_rows_to_the_host(rig):
     batch = replace(rig.batch(layout), rows=rig.output((layout.row_count,), ROW))
     lanes, shown = slots.on_device(rig), rig.output((layout.row_count,), ROW, mapped=True)
     for _ in rig.runs(lambda program: ops.begin_step(program, batch, lanes, shown_rows=shown)):
-        assert batch.rows.download().tolist() == shown.host_array().tolist()
+        assert batch.rows.download().tobytes() == shown.host_array().tobytes()
         assert shown.host_array()["token"].reshape(-1, 4)[:3, 1:].tolist() == [[slot, 7, 999] for slot in layout.slots]
 
 
