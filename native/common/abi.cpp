@@ -68,6 +68,9 @@ ninfer::Op read_op(const char* name, const void* arguments) {
       {"NinferExperts", read_as<NinferExperts>},
       {"NinferPost", read_as<NinferPost>},
       {"NinferWait", read_as<NinferWait>},
+      {"NinferPatches", read_as<NinferPatches>},
+      {"NinferAffine", read_as<NinferAffine>},
+      {"NinferPatchAttention", read_as<NinferPatchAttention>},
   };
   const auto reader = readers.find(name);
   if (reader == readers.end()) throw std::invalid_argument(std::string("unknown op ") + name);

@@ -11,11 +11,11 @@
 
 namespace ninfer {
 
-using Op =
-    std::variant<NinferPack, NinferQuantize, NinferRandomFill, NinferReadMemory, NinferBeginStep, NinferEmbed,
-                 NinferMatmul, NinferLastRows, NinferAttention, NinferDeltaRule, NinferSample, NinferNorm,
-                 NinferKeepRow, NinferBlockConv, NinferDraft, NinferSelectDrafts, NinferFindCopy, NinferCopyDraft,
-                 NinferMask, NinferFindOdds, NinferScore, NinferExperts, NinferPost, NinferWait>;
+using Op = std::variant<NinferPack, NinferQuantize, NinferRandomFill, NinferReadMemory, NinferBeginStep, NinferEmbed,
+                        NinferMatmul, NinferLastRows, NinferAttention, NinferDeltaRule, NinferSample, NinferNorm,
+                        NinferKeepRow, NinferBlockConv, NinferDraft, NinferSelectDrafts, NinferFindCopy,
+                        NinferCopyDraft, NinferMask, NinferFindOdds, NinferScore, NinferExperts, NinferPost, NinferWait,
+                        NinferPatches, NinferAffine, NinferPatchAttention>;
 
 // Memory that an op reads as `runs` equal runs of whole units, all at once. The op before can prefetch their starts.
 struct FirstReads {

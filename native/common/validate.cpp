@@ -68,7 +68,11 @@ void check(const NinferRandomFill& op) { require(op.count > 0, "there is nothing
 void check(const NinferReadMemory& op) {
   require(op.bytes > 0 && op.bytes % 16 == 0, "reads are multiples of 16 bytes");
 }
-void check(const NinferBeginStep& op) { check_decoding(op.batch, op.members ? 1 : 0); }
+
+void check(const NinferBeginStep& op) {
+  check_decoding(op.batch, op.members ? 1 : 0);
+  require(!op.charts || op.charted_lanes, "charts need their lanes");
+}
 
 void check(const NinferEmbed& op) {
   check(op.batch);
@@ -122,6 +126,7 @@ void check(const NinferAttention& op) {
   require(op.kv_heads > 0 && op.query_heads >= 0 && op.query_heads % op.kv_heads == 0,
           "the query heads must be a multiple of the key-value heads");
   require(op.rotary_pairs >= 0 && 2 * op.rotary_pairs <= op.head_size, "the rotary dimensions must fit in a head");
+  require(op.height_pairs >= 0 && op.width_pairs >= 0, "an axis cannot have a negative number of rotary pairs");
   for (const int format : {op.key_format, op.value_format}) {
     require(format >= NINFER_KV_BF16 && format <= NINFER_KV_NVFP4, "unknown format of keys or values");
   }
@@ -228,6 +233,37 @@ void check(const NinferCopyDraft& op) {
 
 void check(const NinferPost&) {}
 void check(const NinferWait& op) { require(op.timeout_microseconds > 0, "a wait needs a timeout"); }
+
+void check(const NinferGrid& grid) {
+  require(grid.pictures > 0 && grid.rows > 0 && grid.columns > 0, "a grid cannot be empty");
+  require(grid.rows % NINFER_PATCH_BLOCK == 0 && grid.columns % NINFER_PATCH_BLOCK == 0,
+          "a grid must be made of whole blocks of patches");
+  require(int64_t(grid.rows) * grid.columns <= INT32_MAX / grid.pictures, "a grid has too many patches");
+}
+
+void check(const NinferPatches& op) {
+  check(op.grid);
+  require(op.patch_size > 0 && op.patch_size % 8 == 0, "a patch's side must be a multiple of 8");
+  require(op.frames > 0 && (op.given_frames == 1 || op.given_frames == op.frames),
+          "a picture must come with all of its frames, or with one");
+  require(op.places_side > 0, "the table of places cannot be empty");
+  require(op.width > 0 && op.width % 16 == 0, "the rows' width must be a multiple of 16");
+}
+
+void check(const NinferAffine& op) {
+  check(op.weight);
+  require(op.rows > 0, "a matmul needs at least one row");
+  require(op.weight.outputs % 8 == 0 && op.bias, "an affine map needs a multiple of 8 outputs, and their biases");
+  require(op.activation >= NINFER_IDENTITY && op.activation <= NINFER_ADD_LAYER_NORM, "unknown activation");
+  require(op.activation != NINFER_ADD_LAYER_NORM || (op.residual && op.norm_weight && op.norm_bias),
+          "a LayerNorm needs a residual stream, weights and biases");
+}
+
+void check(const NinferPatchAttention& op) {
+  check(op.grid);
+  require(op.heads > 0, "attention needs at least one head");
+  require(op.head_size == 64 || op.head_size == 72, "a vision tower's head size must be 64 or 72");
+}
 
 }  // namespace
 

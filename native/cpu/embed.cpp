@@ -1,4 +1,4 @@
-// residual[row] = table[token].
+// residual[row] = table[token], or the row's feature.
 //
 // Mapping: a thread takes a row.
 #include "formats.h"
@@ -9,9 +9,15 @@ namespace ninfer::cpu::NINFER_ISA {
 
 void run(const NinferEmbed& op, Context context) {
   context.pool.for_each(op.batch.row_count, [&](int64_t row) {
-    if (op.batch.rows[row].slot < 0) return;
-    read_row(op.table, op.batch.rows[row].token, op.residual.values + row * op.table.inputs);
-    write_normed(op.residual, row, op.table.inputs);
+    const NinferRow& source = op.batch.rows[row];
+    if (source.slot < 0) return;
+    const int64_t width = op.table.inputs;
+    if (op.features && source.feature) {
+      convert(op.features + (source.feature - 1) * width, width, op.residual.values + row * width);
+    } else {
+      read_row(op.table, source.token, op.residual.values + row * width);
+    }
+    write_normed(op.residual, row, width);
   });
 }
 

@@ -47,6 +47,9 @@ void run(const NinferFindOdds& op, Context context);
 void run(const NinferScore& op, Context context);
 void run(const NinferPost& op, Context context);
 void run(const NinferWait& op, Context context);
+void run(const NinferPatches& op, Context context);
+void run(const NinferAffine& op, Context context);
+void run(const NinferPatchAttention& op, Context context);
 
 int64_t scratch_bytes(const NinferMatmul& op, int threads);
 int64_t scratch_bytes(const NinferNorm& op, int threads);
@@ -55,6 +58,8 @@ int64_t scratch_bytes(const NinferExperts& op, int threads);
 int64_t scratch_bytes(const NinferSample& op, int threads);
 int64_t scratch_bytes(const NinferDraft& op, int threads);
 int64_t scratch_bytes(const NinferSelectDrafts& op, int threads);
+int64_t scratch_bytes(const NinferAffine& op, int threads);
+int64_t scratch_bytes(const NinferPatchAttention& op, int threads);
 int64_t scratch_bytes(const auto&, int) { return 0; }
 
 }  // namespace ninfer::cpu::NINFER_ISA

@@ -33,6 +33,7 @@ INTEGER_GROUPS = (32, 64, 128)
 LANE = struct_dtype("NinferLane")
 SEQUENCE = struct_dtype("NinferSequence")
 ROW = struct_dtype("NinferRow")
+CHARTED = struct_dtype("NinferCharted")
 ROUND = struct_dtype("NinferRound")
 ODDS = struct_dtype("NinferOdds")
 TOKEN_SCORE = struct_dtype("NinferTokenScore")
@@ -267,6 +268,7 @@ class Batch:
     rows: Tensor  # of ROW
     page_tables: Tensor  # int32 [slots, pages]
     width: int  # the rows of each sequence when decoding; 0 for a prefill
+    features: Tensor | None = None  # BF16 [any, hidden size], maybe mapped: what the charts put in place of tokens
 
     def fields(self) -> Fields:
         return {
@@ -291,6 +293,7 @@ class Lanes:
     rounds: Tensor  # mapped, of ROUND, likewise
     copy_lengths: Tensor  # mapped int32 [slots]
     biases: Tensor  # float32, like `counts`
+    charts: Tensor | None = None  # of CHARTED, like `histories`; without them, every prompt is plain text
 
     def fields(self) -> Fields:
         return {
@@ -376,6 +379,8 @@ class AttentionHeads:
     key_format: KvFormat = KvFormat.BF16
     value_format: KvFormat = KvFormat.BF16
     gates_apart: bool = False  # after the keys, and not each beside its query
+    height_pairs: int = 0  # the rotary pairs that follow a chart's axes; if both are 0, positions are token indices
+    width_pairs: int = 0
 
     @property
     def page_bytes(self) -> int:

@@ -65,6 +65,7 @@ def begin_step(
     mask_token: int = -1,
     shown_rows: Tensor | None = None,
 ) -> None:
+    assert not lanes.charts or lanes.charts.shape == lanes.histories.shape, "the charts do not fit the histories"
     program.record(
         "NinferBeginStep",
         **lanes.fields() | {"lanes": pointer_or_null(None if keep_sequences else lanes.lanes)},
@@ -74,11 +75,20 @@ def begin_step(
         token_shift=token_shift,
         mask_token=mask_token,
         shown_rows=pointer_or_null(shown_rows),
+        charts=pointer_or_null(lanes.charts),
+        charted_lanes=lanes.lanes.pointer,
     )
 
 
 def embed(program: Program, batch: Batch, table: Matrix, residual: Residual, next_norm: Tensor) -> None:
-    program.record("NinferEmbed", batch=batch.fields(), table=table.fields(), residual=residual.fields(next_norm))
+    assert not batch.features or batch.features.shape[1] == table.inputs, "the features do not fit the embedding"
+    program.record(
+        "NinferEmbed",
+        batch=batch.fields(),
+        table=table.fields(),
+        residual=residual.fields(next_norm),
+        features=pointer_or_null(batch.features),
+    )
 
 
 def _matmul(program: Program, x: Tensor | Normed, weights: Sequence[Matrix], **fields: object) -> None:
@@ -204,6 +214,8 @@ def attention(
         eps=heads.eps,
         frequencies=heads.frequencies.pointer,
         rotary_pairs=heads.frequencies.shape[0],
+        height_pairs=heads.height_pairs,
+        width_pairs=heads.width_pairs,
         rotary_scale=heads.rotary_scale,
         scale=heads.scale,
         key_format=heads.key_format,

@@ -1,0 +1,22 @@
+// Where the rows of a vision tower lie in their pictures. See ninfer_vision.h.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace ninfer {
+
+struct PatchPlace {
+  int picture, row, column;
+};
+
+NINFER_SHARED int patches_per_picture(const NinferGrid& grid) { return grid.rows * grid.columns; }
+NINFER_SHARED int patch_count(const NinferGrid& grid) { return grid.pictures * patches_per_picture(grid); }
+
+NINFER_SHARED PatchPlace place_of(const NinferGrid& grid, int patch) {
+  constexpr int kSide = NINFER_PATCH_BLOCK;
+  const int index = patch % patches_per_picture(grid), block = index / (kSide * kSide), across = grid.columns / kSide;
+  return {patch / patches_per_picture(grid), block / across * kSide + index / kSide % kSide,
+          block % across * kSide + index % kSide};
+}
+
+}  // namespace ninfer
