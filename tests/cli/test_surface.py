@@ -160,6 +160,12 @@ OWN_LOADING = [
     ("--prefix-reuse --disk-cache /c", "context_cache = {prefix_reuse = true, disk_path = '/c'}", "disk_cache", "/c"),
     ("--prefix-reuse --disk-cache /c --disk-cache-capacity 1GiB",
      "context_cache = {prefix_reuse = true, disk_path = '/c', disk_capacity = '1GiB'}", "disk_cache_capacity", GIB),
+    ("--expert-cache 6GiB", "experts.cache = '6GiB'", "expert_cache", 6 * GIB),
+    ("--expert-cache 6GiB --expert-cache auto", "experts.cache = 'auto'", "expert_cache", None),
+    ("--host-expert-capacity 40GiB", "experts.host_capacity = '40GiB'", "host_expert_capacity", 40 * GIB),
+    ("--expert-folder /e", "experts.folder = '/e'", "expert_folder", "/e"),
+    ("--host-expert-share 0.5", "experts.host_share = 0.5", "host_expert_share", 0.5),
+    ("--host-expert-share auto", "experts.host_share = 'auto'", "host_expert_share", None),
     ("--disk-cache /c --no-prefix-reuse|--copy-drafts --spec none|--draft-model a/b --spec none", None, None, NOTICE),
 ]
 OWN_GENERATION = [
