@@ -1,6 +1,7 @@
-"""What goes into the engine and what comes out. The engine knows tokens, not text."""
+"""What goes into the engine and what comes out. The engine knows tokens and pixels, not text or files."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -50,6 +51,24 @@ class Odds(NamedTuple):
 
 
 @dataclass(frozen=True)
+class MediaItem:
+    """An image, which is one picture, or a video, whose pictures are pairs of frames.
+
+    Each picture stands for a run of pad tokens in the prompt, one for each 2x2 patches. Only `starts` says where those
+    are: a pad token anywhere else is an ordinary token.
+    """
+
+    digest: bytes  # of the source's bytes, and of every setting that changes the pixels or the grid
+    grid: tuple[int, int, int]  # pictures, and the rows and columns of patches in each
+    starts: Sequence[int]  # the position of each picture's first pad token
+    # Begins to decode on another thread, and returns at once; so it is for items that no cache covers. The future gives
+    # uint8 [pictures, 1 or 2 frames, height, width, 3], or an NInferError that the request must fail with, as it is.
+    # Cancel a future that is no longer wanted, and drop it and its array once they have served: that frees their share
+    # of the memory for pixels, which other items may be waiting for.
+    pixels: Callable[[], Future[NDArray[np.uint8]]]
+
+
+@dataclass(frozen=True)
 class TokenRequest:
     prompt: Sequence[int]
     sampling: Sampling = Sampling()
@@ -62,6 +81,7 @@ class TokenRequest:
     cache_salt: str = ""  # only requests with the same salt reuse each other's state
     boundaries: Sequence[int] = ()  # positions in the prompt where messages end, in order
     hints: Sequence[int] = ()  # positions in the prompt from which later requests are expected to branch
+    media: Sequence[MediaItem] = ()  # in the order of the prompt; no boundary or hint lies inside a picture
 
 
 @dataclass(frozen=True)
