@@ -1,6 +1,6 @@
 """An attention step and its reference. Each starts from a cache made up on the host, so one step shows everything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Shape:
     ring_pages: int = 0
     rotary_scale: float = 1.0
     gates_apart: bool = False
+    axis_pairs: tuple[int, int] = (0, 0)  # of the height and the width
 
     @property
     def query_heads(self):
@@ -100,12 +101,20 @@ class Case:
         last = positions[-1] if self.shape.bidirectional else positions[:, None]
         return (cached_positions <= last) & (abs(cached_positions - positions[:, None]) < (self.shape.window or np.inf))
 
+    def rotary_positions(self):
+        """[row, pair]"""
+        axes = np.zeros(self.shape.rotary_pairs, int)
+        for axis, count in enumerate(self.shape.axis_pairs, 1):
+            axes[axis : 3 * count : 3] = axis
+        lags = self.layout.rows()["lags"][: self.layout.used_rows, axes]
+        return self.positions[:, None] - lags * any(self.shape.axis_pairs)
+
     def rotated(self, heads, weight):
         heads = heads.astype(np.float64)
         if weight is not None:
             heads = heads / root_mean_square(heads, EPS) * weight
         pairs = self.shape.rotary_pairs
-        angles = self.positions.astype(np.float32)[:, None, None] * self.frequencies
+        angles = self.rotary_positions().astype(np.float32)[:, None] * self.frequencies
         turned = (heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]) * np.exp(1j * angles.astype(np.float64))
         turned *= self.shape.rotary_scale
         return np.concatenate([turned.real, turned.imag, heads[..., 2 * pairs :]], axis=-1)
@@ -177,6 +186,7 @@ class Case:
         sizes = shape.query_heads, shape.kv_heads, shape.size
         rest = shape.window, shape.bidirectional, shape.ring_pages, shape.rotary_scale, *self.formats, shape.gates_apart
         heads = AttentionHeads(*sizes, rig.input(self.frequencies), self.scale, shape.gated, *norms, EPS, *rest)
+        heads = replace(heads, height_pairs=shape.axis_pairs[0], width_pairs=shape.axis_pairs[1])
         stored = self.stored_pool()
         pool = Pool(rig, [stored.reshape(-1, shape.ring_pages or 1, *stored.shape[1:])], page_bytes)
         batch = rig.batch(layout, poison(self.tables.shape, np.int32) if shape.ring_pages else self.tables)
