@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from ..backend import transfers
 from ..backend.device import Device, Event
 from ..backend.operands import PAGE_TOKENS
+from ..host.pinning import Pinner
 from .disk import Checkpoint, DiskStore, Reader, Writer
-from .host import HostBlocks, Pinner
+from .host import HostBlocks
 from .path import Path
 from .pool import pages_for
 from .spans import DeviceBlocks, Pieces

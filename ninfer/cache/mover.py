@@ -8,10 +8,11 @@ from functools import partial
 from ..backend import transfers
 from ..backend.device import Device, Event
 from ..errors import DeviceError
+from ..host.pinning import Pinner
 from .copies import Done, End
 from .disk import DiskStore
 from .disk_copies import DiskCopies
-from .host import HostBlocks, Pinner
+from .host import HostBlocks
 from .path import Path
 from .spans import DeviceBlocks
 from .tree import Tier

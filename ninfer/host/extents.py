@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import tempfile
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,14 @@ def open_direct(path: str | os.PathLike[str], flags: int, mode: int = 0o600) -> 
     """
     file = os.open(path, flags, mode)
     _set_direct(file, True)  # afterwards, since an open that fails for O_DIRECT has already created the file
+    return file
+
+
+def open_unlinked(folder: str | os.PathLike[str]) -> int:
+    """A new file for direct I/O that has no name, so that it ends with the process however that ends."""
+    with tempfile.TemporaryFile(dir=folder, buffering=0) as temporary:
+        file = os.dup(temporary.fileno())
+    _set_direct(file, True)
     return file
 
 
