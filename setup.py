@@ -19,6 +19,7 @@ DEPENDENCIES = [
     "ml_dtypes>=0.5,!=0.7.0",  # that release takes over a second to import
     "numpy>=2.0",
     "orjson>=3.10",
+    "pillow>=11.0",
     "pyhwloc>=3.0.1,<4; python_version >= '3.12' and sys_platform == 'linux' and platform_machine == 'x86_64'",
     "tokenizers>=0.23,<1",
     "tqdm>=4.66",

@@ -1,0 +1,24 @@
+"""The last step for images and frames alike."""
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from .content import PIECE, let_others_run
+
+Pixels = NDArray[np.uint8]
+
+
+def resize_into(out: Pixels, image: Image.Image, turn: Image.Transpose | None) -> None:
+    """`image` is RGB or RGBX, and `out` is [height, width, 3]."""
+    height, width, _ = out.shape
+    if turn is not None:
+        image = image.transpose(turn)  # first, as transformers does: the two passes of a resize each round
+    if image.size != (width, height):
+        image = image.resize((width, height), Image.Resampling.BICUBIC)
+    # Pillow keeps the interpreter lock while it exports bytes.
+    rows = max(1, PIECE // width)
+    for top in range(0, height, rows):
+        strip = image.crop((0, top, width, min(top + rows, height))).tobytes("raw", "RGB")
+        out[top : top + rows] = np.frombuffer(strip, np.uint8).reshape(-1, width, 3)
+        let_others_run()
