@@ -39,7 +39,7 @@ instruction_sets := baseline $(if $(filter x86_64-%,$(shell $(CXX) -dumpmachine)
 flags_avx2 := -mavx2 -mfma -mf16c
 flags_avx512 := -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
 
-cpu_runtime := cpu/device.cpp cpu/memory.cpp cpu/queue.cpp cpu/thread_pool.cpp
+cpu_runtime := cpu/device.cpp cpu/expert_host.cpp cpu/memory.cpp cpu/queue.cpp cpu/thread_pool.cpp
 cpu_kernels := $(filter-out $(cpu_runtime),$(wildcard cpu/*.cpp))
 
 kernel_objects := $(instruction_sets:%=$(BUILD)/cpu/kernels_%.o)

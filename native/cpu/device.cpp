@@ -5,42 +5,14 @@
 #include <cstdio>
 #include <cstring>
 
+#include "instruction_set.h"
 #include "layout.h"
 #include "memory.h"
 #include "queue.h"
 #include "thread_pool.h"
 
 namespace ninfer::cpu {
-
-// plan.cpp and the kernels are compiled into each of these namespaces.
-using Planner = Task(const Op& op, ThreadPool& pool);
-namespace baseline {
-Planner plan_op;
-}
-namespace avx2 {
-Planner plan_op;
-}
-namespace avx512 {
-Planner plan_op;
-}
-
 namespace {
-
-struct InstructionSet {
-  const char* device_name;
-  Planner* plan;
-};
-
-InstructionSet best_instruction_set([[maybe_unused]] bool portable) {
-#ifdef __x86_64__
-  if (!portable && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    return {"CPU (AVX-512)", avx512::plan_op};
-  }
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return {"CPU (AVX2)", avx2::plan_op};
-#endif
-  return {"CPU", baseline::plan_op};
-}
 
 void copy_each(std::span<const NinferSpan> spans) {
   for (const NinferSpan& span : spans) std::memcpy(span.target, span.source, span.bytes);

@@ -19,19 +19,38 @@ inline void relax() {
 #endif
 }
 
-class Gate {
- public:
-  // `ready` reads sequentially consistent atomics, and whoever makes it true calls wake() afterwards.
-  template <class Condition>
-  void wait(Condition ready) {
-    const auto deadline = Clock::now() + kSpinTime;
-    while (Clock::now() < deadline) {
-      if (ready()) return;
+// Returns whether `ready` came true in time.
+template <class Condition>
+bool spin_until(Condition ready, Clock::duration patience) {
+  constexpr int kPollsPerClockRead = 16;
+  if (ready()) return true;
+  for (const auto deadline = Clock::now() + patience; Clock::now() < deadline;) {
+    for (int i = 0; i < kPollsPerClockRead; i++) {
+      if (ready()) return true;
       relax();
     }
+  }
+  return false;
+}
+
+// A condition reads sequentially consistent atomics, and whoever makes it true calls wake() afterwards.
+class Gate {
+ public:
+  template <class Condition>
+  void wait(Condition ready, Clock::duration spin_time = kSpinTime) {
+    if (spin_until(ready, spin_time)) return;
     std::unique_lock lock(mutex_);
     sleepers_++;
     changed_.wait(lock, ready);
+    sleepers_--;
+  }
+
+  // For a condition that can also come true without a wake().
+  template <class Condition>
+  void sleep(Condition ready, Clock::duration longest) {
+    std::unique_lock lock(mutex_);
+    sleepers_++;
+    changed_.wait_for(lock, longest, ready);
     sleepers_--;
   }
 

@@ -7,12 +7,25 @@
 
 namespace ninfer::cpu {
 
-ThreadPool::ThreadPool(int threads, std::span<const int32_t> core_of_cpu)
-    : threads_(threads), core_of_cpu_(core_of_cpu.begin(), core_of_cpu.end()), worker_on_core_(threads) {
+void bind_thread(std::thread& thread, std::span<const uint8_t> cpus) {
+  std::vector<cpu_set_t> set(cpus.size() / CPU_SETSIZE + 1);
+  const size_t bytes = set.size() * sizeof(cpu_set_t);
+  for (size_t cpu = 0; cpu < cpus.size(); cpu++) {
+    if (cpus[cpu]) CPU_SET_S(cpu, bytes, set.data());
+  }
+  pthread_setaffinity_np(thread.native_handle(), bytes, set.data());
+}
+
+ThreadPool::ThreadPool(int threads, std::span<const int32_t> core_of_cpu, Clock::duration spin_time)
+    : threads_(threads),
+      spin_time_(spin_time),
+      core_of_cpu_(core_of_cpu.begin(), core_of_cpu.end()),
+      worker_on_core_(threads) {
   const auto work = [this] {
     while (!stopping_) {
+      const unsigned rousings = rousings_;
       take_items();
-      started_.wait([this] { return unclaimed_ > 0 || stopping_; });
+      started_.wait([&] { return unclaimed_ > 0 || rousings_ != rousings || stopping_; }, spin_time_);
     }
   };
   try {
@@ -32,14 +45,15 @@ void ThreadPool::stop() {
   for (std::thread& worker : workers_) worker.join();
 }
 
-// A worker that cannot be pinned works where it is.
+void ThreadPool::rouse() {
+  rousings_++;
+  started_.wake();
+}
+
 void ThreadPool::pin(int worker, int core) {
-  std::vector<cpu_set_t> cpus(core_of_cpu_.size() / CPU_SETSIZE + 1);
-  const size_t bytes = cpus.size() * sizeof(cpu_set_t);
-  for (size_t cpu = 0; cpu < core_of_cpu_.size(); cpu++) {
-    if (core_of_cpu_[cpu] == core) CPU_SET_S(cpu, bytes, cpus.data());
-  }
-  pthread_setaffinity_np(workers_[worker].native_handle(), bytes, cpus.data());
+  std::vector<uint8_t> cpus(core_of_cpu_.size());
+  std::ranges::transform(core_of_cpu_, cpus.begin(), [&](int other) { return other == core; });
+  bind_thread(workers_[worker], cpus);
   worker_on_core_[core] = worker;
 }
 
@@ -62,17 +76,20 @@ void ThreadPool::run(int count, const std::function<void(int)>& body) {
   unclaimed_ = count;
   started_.wake();
   take_items();
-  finished_.wait([this] { return unfinished_ == 0; });
+  finished_.wait([this] { return unfinished_ == 0; }, spin_time_);
 }
 
-// Long runs first, which stream well and seldom touch the counters, then ever shorter ones to end together.
+// Long runs first, which stream well and seldom touch the counters, then ever shorter ones to end together. A claim is
+// a subtraction, which may go below zero, because a compare-and-swap would fail for all but one of the threads that
+// start together. Until a thread reports its items, the loop that they belong to cannot end.
 void ThreadPool::take_items() {
-  for (int left = unclaimed_; left > 0; left = unclaimed_) {
-    const int taken = std::max(1, left / (4 * threads_));
-    if (!unclaimed_.compare_exchange_weak(left, left - taken)) continue;
-    for (int i = 0; i < taken; i++) (*body_)(count_ - left + i);
-    if ((unfinished_ -= taken) == 0) finished_.wake();
+  int done = 0;
+  for (int left = unclaimed_; left > 0;) {
+    const int wanted = std::max(1, left / (4 * threads_));
+    left = unclaimed_.fetch_sub(wanted);
+    for (int i = 0; i < wanted && left > 0; i++, left--, done++) (*body_)(count_ - left);
   }
+  if (done > 0 && (unfinished_ -= done) == 0) finished_.wake();
 }
 
 }  // namespace ninfer::cpu

@@ -34,7 +34,7 @@ def find_cublaslt() -> str | None:
 
 
 class Device:
-    """Closing a device releases everything that was made on it."""
+    """Closing a device releases everything that was made on it, the newest first."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Device:
         opened = ffi.new("NinferDevice**")
         check(library().ninfer_device_open(ffi.new("NinferDeviceOptions*", options), opened))
         self.handle = opened[0]
-        self._resources: weakref.WeakSet[Resource] = weakref.WeakSet()
+        self._resources: weakref.WeakKeyDictionary[Resource, None] = weakref.WeakKeyDictionary()  # oldest first
         info = self._info()
         self.name = text_of(info.name)
         self.compute_capability: int = info.compute_capability
@@ -96,7 +96,7 @@ class Device:
 
     def close(self) -> None:
         if self.handle is not None:
-            for resource in list(self._resources):
+            for resource in reversed(list(self._resources)):
                 resource.release()
             library().ninfer_device_close(self.handle)
             self.handle = None
@@ -115,7 +115,7 @@ class Resource:
         self.device = device
         self.release = weakref.finalize(self, destroy, *arguments)
         self.release.atexit = False  # a daemon thread may still be using it
-        device._resources.add(self)
+        device._resources[self] = None
 
 
 class Event(Resource):

@@ -12,7 +12,8 @@ from ..errors import DeviceError
 
 _HERE = Path(__file__).parent
 _CHECKOUT = _HERE.parents[1] / "native"
-_HEADERS = ("ninfer.h", "ninfer_ops.h", "ninfer_experts.h", "ninfer_vision.h")  # each may use those before it
+# Each may use those before it.
+_HEADERS = ("ninfer.h", "ninfer_ops.h", "ninfer_experts.h", "ninfer_expert_host.h", "ninfer_vision.h")
 
 
 def _declarations() -> str:

@@ -1,0 +1,97 @@
+// How many of a plea's misses the host computes. It reads no clock and no mailbox.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+
+namespace ninfer::cpu {
+
+// What the host computes at once: experts of one layer.
+struct Workload {
+  void add(int expert_pairs) { experts++, pairs += expert_pairs; }
+
+  int64_t expert_bytes = 0;
+  int experts = 0;
+  int pairs = 0;
+};
+
+// The pool's time for a workload: some for starting, some for each byte, and some more for each byte and further pair.
+class HostCost {
+ public:
+  // A first guess, at what one core streams and decodes, and what a desktop's memory delivers.
+  explicit HostCost(int threads) : rates_{4e-6, 1 / std::min(threads * 6e9, 80e9), 1 / (threads * 16e9)} {}
+
+  double seconds(const Workload& work) const {
+    double total = 0;
+    for (int term = 0; term < kTerms; term++) total += rates_[term] * amount(work, term);
+    return total;
+  }
+
+  // Each rate takes its part of the blame. The error is clipped, so that a thread that lost its core for a thousand
+  // times as long as the work takes is just one more slow sample: the estimate settles near the median.
+  void learn(const Workload& work, double measured_seconds) {
+    constexpr double kLargestError = 0.25, kStep = 0.1;
+    const double expected = seconds(work);
+    const double error = std::clamp(measured_seconds / expected - 1, -kLargestError, kLargestError);
+    for (int term = 0; term < kTerms; term++) {
+      rates_[term] *= 1 + kStep * error * rates_[term] * amount(work, term) / expected;
+    }
+  }
+
+  // A pool that is given nothing is not measured, so a bad spell would exclude it for good. This makes it look cheaper
+  // at `work` until it is tried again, which for a pool that really is slower happens at one plea in 250.
+  void doubt(const Workload& work) { learn(work, seconds(work) * 0.999); }
+
+ private:
+  static constexpr int kTerms = 3;
+
+  static double amount(const Workload& work, int term) {
+    if (term == 0) return work.experts > 0;
+    return double(work.expert_bytes) * (term == 1 ? work.experts : work.pairs - work.experts);
+  }
+
+  double rates_[kTerms];
+};
+
+// The arguments mean what they do in NinferExpertHostOptions.
+class Splitter {
+ public:
+  Splitter(int threads, double share, double link_bytes_per_second)
+      : cost_(threads), share_(share), link_bytes_per_second_(link_bytes_per_second) {}
+
+  // The host must compute `work`. `choices` has the pairs of each miss that either side can serve, from the fewest up,
+  // since a device's time does not depend on them. Returns how many of the first of those the host takes too.
+  int take(const Workload& work, std::span<const int> choices) {
+    return share_ < 0 ? take_until_even(work, choices) : take_share(work.experts, choices.size());
+  }
+
+  void learn(const Workload& work, double seconds) { cost_.learn(work, seconds); }
+
+ private:
+  int take_until_even(Workload work, std::span<const int> choices) {
+    const int count = choices.size();
+    for (int taken = 0; taken < count; taken++) {
+      const double device_seconds = (count - taken) * work.expert_bytes / link_bytes_per_second_;
+      work.add(choices[taken]);
+      if (cost_.seconds(work) < device_seconds) continue;
+      if (work.experts == 1) cost_.doubt(work);
+      return taken;
+    }
+    return count;
+  }
+
+  // Fractions carry over to the next plea. What the host had to compute beyond its share does not.
+  int take_share(int forced, int choices) {
+    owed_ = std::max(owed_ + share_ * (forced + choices) - forced, 0.0);
+    const int taken = std::min<int>(owed_, choices);
+    owed_ -= taken;
+    return taken;
+  }
+
+  HostCost cost_;
+  const double share_, link_bytes_per_second_;
+  double owed_ = 0;
+};
+
+}  // namespace ninfer::cpu
