@@ -10,7 +10,7 @@ from typing import Literal
 from ..backend.control_groups import ControlGroups
 from ..backend.device import CudaSync, Device
 from . import binding, sysfs
-from .placement import Placement, place_near_gpu, place_on_cpu
+from .placement import Placement, Workers, place_near_gpu, place_on_cpu, place_with_workers
 from .topology import Topology
 
 log = logging.getLogger("ninfer")
@@ -26,9 +26,11 @@ class PlacedDevice(Device):
         portable: bool = False,
         sync: CudaSync = "auto",
     ) -> None:
-        allowed = frozenset(os.sched_getaffinity(0))
+        self._allowed = frozenset(os.sched_getaffinity(0))
+        self._quota = ControlGroups().limit_cores(len(self._allowed))
+        self._may_pin = affinity
         if which == "cpu":
-            wanted = place_on_cpu(read_topology(None), allowed, ControlGroups().limit_cores(len(allowed)), threads)
+            wanted = place_on_cpu(read_topology(None), self._allowed, self._quota, threads)
             self.placement = _permitted(wanted) if affinity else Placement(wanted.threads)
             with _bound(self.placement):  # the backend's threads inherit this
                 super().__init__(which, processors=wanted.threads, cores=self.placement.cores, portable=portable)
@@ -36,7 +38,19 @@ class PlacedDevice(Device):
             super().__init__(which, portable=portable, sync=sync)
             self.placement = Placement()
             if affinity:
-                self.placement = _permitted(place_near_gpu(read_topology(self.pci_address), allowed))
+                wanted = place_near_gpu(read_topology(self.pci_address), self._allowed)
+                self.placement = _permitted(wanted)
+                self._may_pin = self.placement.cpus == wanted.cpus
+
+    def make_room_for_workers(self, threads: int | None) -> Workers:
+        wanted = place_with_workers(read_topology(self.pci_address), self._allowed, self._quota, threads)
+        assert wanted.workers
+        if self._may_pin and _permitted(Placement(cpus=wanted.workers.cores[0])).cpus:
+            self.placement = replace(wanted, node=self.placement.node)
+            return wanted.workers
+        unbound = replace(wanted.workers, cores=())
+        self.placement = replace(self.placement, workers=unbound)
+        return unbound
 
     @contextmanager
     def nearby(self) -> Iterator[None]:
@@ -44,7 +58,18 @@ class PlacedDevice(Device):
             yield
 
     def describe_placement(self) -> list[str]:
-        return [f"  {'cores':<8} {self.placement.describe()}"]
+        parts = {"cores": self.placement, "workers": self.placement.workers}
+        return [f"  {name:<8} {part.describe()}" for name, part in parts.items() if part]
+
+
+def place_expert_workers(device: Device, threads: int | None) -> Workers:
+    """Call this before the start-up report, and before the engine's thread starts, which then keeps out of their way.
+
+    Beside the CPU backend, the workers sleep until it waits for one of them, and then take its cores.
+    """
+    if device.is_gpu and isinstance(device, PlacedDevice):
+        return device.make_room_for_workers(threads)
+    return Workers(threads or 1, spins=True) if device.is_gpu else Workers(device.processors)
 
 
 def read_topology(pci_address: str | None) -> Topology:

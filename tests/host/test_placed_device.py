@@ -19,8 +19,8 @@ from ninfer.engine.request import Sampling, TokenRequest
 from ninfer.engine.startup import open_device
 from ninfer.errors import RequestError
 from ninfer.host import binding, placed_device
-from ninfer.host.placed_device import PlacedDevice
-from ninfer.host.placement import Placement
+from ninfer.host.placed_device import PlacedDevice, place_expert_workers
+from ninfer.host.placement import Placement, Workers
 from ninfer.host.topology import Topology
 from tests.engine.serving import Reply, start
 
@@ -190,6 +190,32 @@ def test_a_binding_that_is_refused_later_is_passed_over(as_gpu, two_cores):
         patch.setattr(os, "sched_setaffinity", refuse)
         with device.nearby():
             assert os.sched_getaffinity(0) == set(two_cores)
+
+
+def test_expert_workers_are_placed_and_reported(as_gpu, two_cores):
+    with as_gpu(Placement()) as device:
+        assert len(device.describe_placement()) == 1
+        assert place_expert_workers(device, None) == Workers(1, (frozenset(two_cores[1:]),), spins=True)
+        assert device.describe_placement()[1] == f"  workers  1 thread on CPUs {two_cores[1]}"
+
+
+@pytest.mark.parametrize(
+    ("affinity", "engine_is_bound", "notices"), [(False, False, 0), (True, False, 1), (True, True, 1)]
+)
+def test_expert_workers_that_may_not_be_pinned_still_spin(
+    as_gpu, two_cores, caplog, affinity, engine_is_bound, notices
+):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "sched_setaffinity", refuse)
+        with as_gpu(Placement(cpus=frozenset(two_cores[:engine_is_bound])), affinity=affinity) as device:
+            assert place_expert_workers(device, None) == Workers(1, spins=True)
+            assert device.describe_placement()[1] == "  workers  1 thread on any CPU"
+    assert len(caplog.messages) == notices
+
+
+def test_expert_workers_beside_the_cpu_backend_are_neither_pinned_nor_spinning(two_cores):
+    with PlacedDevice("cpu") as device:
+        assert place_expert_workers(device, None) == Workers(2)
 
 
 @pytest.mark.parametrize("mode", ["spin", "yield", "blocking", "auto"])

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from ninfer.host import placed_device, sysfs
-from ninfer.host.placement import Placement, place_near_gpu, place_on_cpu
+from ninfer.host.placement import Placement, Workers, place_near_gpu, place_on_cpu, place_with_workers
+from ninfer.host.topology import Core, Topology
 
 from .machines import ARM_HYBRID, INTEL_HYBRID, READERS, TWO_SOCKETS
 
@@ -127,3 +128,61 @@ def test_the_engine_and_its_memory_go_to_the_gpus_node(read):
     assert place_near_gpu(topology, cpus(0, 1, 6, 7)) == Placement(cpus=cpus(6, 7), node=1)
     for too_few in (cpus(0, 1, 2), cpus(0, 1, 7, 15)):
         assert place_near_gpu(topology, too_few) == Placement(node=1)
+
+
+def machine_of(*sockets, gpu_node=None):
+    """Each socket is a count of cores, which have one thread each."""
+    nodes = [node for node, count in enumerate(sockets) for _ in range(count)]
+    topology = Topology(tuple(Core(cpus(cpu), node) for cpu, node in enumerate(nodes)), gpu_node)
+    return topology, frozenset(range(len(nodes)))
+
+
+def test_expert_workers_take_the_gpus_socket_but_for_one_core(read):
+    placement = place_with_workers(read(TWO_SOCKETS), TWO_SOCKETS.cpus, 16, None)
+    assert (cores_of(placement.workers), placement.workers.spins) == (TWO_SOCKETS.cores[5:], True)
+    assert (sorted(placement.cpus), placement.node) == (TWO_SOCKETS.near_gpu, 1)
+    assert placement.workers.describe() == "3 threads, each on its own core of CPUs 5-7,13-15"
+
+
+@pytest.mark.parametrize(("machine", "taken"), [(INTEL_HYBRID, slice(1, 4)), (ARM_HYBRID, slice(4, 6))])
+def test_expert_workers_leave_out_efficient_cores_unless_asked(read, machine, taken):
+    topology = read(machine)
+    assert cores_of(place_with_workers(topology, machine.cpus, 100, None).workers) == machine.cores[taken]
+    assert place_with_workers(topology, machine.cpus, 100, 5).workers == Workers(5, (machine.cpus,) * 5, spins=True)
+
+
+def test_the_engine_keeps_two_cores_of_a_large_socket_to_itself():
+    placement = place_with_workers(*machine_of(16, 16, gpu_node=1), 32, None)
+    assert (placement.cpus, cores_of(placement.workers)) == (cpus(16, 17), [[cpu] for cpu in range(18, 32)])
+
+
+def test_the_server_needs_no_fast_core_where_there_are_efficient_ones():
+    topology = Topology(tuple(Core(cpus(cpu), is_efficient=cpu >= 8) for cpu in range(24)), None)
+    placement = place_with_workers(topology, frozenset(range(24)), 24, None)
+    assert (placement.cpus, cores_of(placement.workers)) == (frozenset(range(8)), [[cpu] for cpu in range(1, 8)])
+
+
+@pytest.mark.parametrize(
+    ("threads", "count", "where"), [(None, 32, range(64)), (8, 8, range(64)), (64, 64, range(128))]
+)
+def test_expert_workers_that_do_not_fill_a_socket_share_a_set(threads, count, where):
+    placement = place_with_workers(*machine_of(64, 64, gpu_node=0), 128, threads)
+    assert placement == Placement(0, frozenset(range(64)), (), 0, Workers(count, (frozenset(where),) * count, True))
+
+
+def test_expert_workers_keep_to_a_cpu_set(read):
+    topology = read(TWO_SOCKETS)
+    assert cores_of(place_with_workers(topology, cpus(0, 1, 5, 6, 7, 15), 6, None).workers) == [[6], [7, 15]]
+    assert cores_of(place_with_workers(topology, cpus(0, 1, 2), 3, None).workers) == [[1], [2]]
+    assert place_with_workers(topology, cpus(3), 1, None).workers == Workers(1, (cpus(3),), spins=False)
+
+
+@pytest.mark.parametrize(
+    ("quota", "threads", "count", "spins"),
+    [(8, None, 6, True), (3, None, 1, True), (2, None, 1, False), (8, 7, 7, False), (16, 16, 16, False)],
+)
+def test_expert_workers_never_spin_past_a_quota_or_on_the_engines_cpu(quota, threads, count, spins):
+    topology, allowed = machine_of(16)
+    workers = place_with_workers(topology, allowed, quota, threads).workers
+    assert workers == Workers(count, (allowed,) * count, spins)
+    assert workers.describe().endswith("on CPUs 0-15" if spins else "with too little CPU time to spin")
