@@ -5,20 +5,21 @@ import json
 import logging
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from ..backend.operands import MAX_WIDTH, PAGE_TOKENS
 from ..chat.checkpoint import read_text_files
 from ..chat.grammar import Guides, Wishes
 from ..chat.request import Constraint
 from ..chat.tokenizer import Tokenizer
-from ..engine.benchmark import SAMPLING, Benchmark, Decode, Guided, Prefill, Rounds, Timed
+from ..engine.benchmark import SAMPLING, Benchmark, Decode, Guided, Prefill, Rounds, Timed, Traffic
 from ..engine.core import Core
 from ..engine.options import EngineOptions, LengthPolicy
-from ..engine.plan import size_text
 from ..engine.request import Guide
+from ..sizes import size_text
 from ..weights.files import read_json
 from ..weights.source import open_source
 from .catalog import BENCH
@@ -49,6 +50,35 @@ _ENDLESS = 1 << 20  # items
 
 
 @dataclass(frozen=True)
+class Offloaded:
+    """Where the routed experts were, and how prefill was cut."""
+
+    experts: int
+    cached: int  # on the device
+    device_bytes: int
+    host_bytes: int
+    disk_bytes: int
+    prefill_chunk: int
+    link_bytes_per_second: float | None  # of a GPU
+
+    @classmethod
+    def of(cls, core: Core) -> Self | None:
+        if not (plan := core.plan.experts) or not (store := plan.store):
+            return None
+        link = core.inspect(lambda workspace: workspace.offload.link_bytes_per_second if workspace.offload else None)
+        sizes = plan.device_bytes, store.host_bytes, store.disk_bytes
+        return cls(store.experts, plan.cached, *sizes, core.plan.limits.chunk, link)
+
+    def describe(self) -> str:
+        disk = f", {size_text(self.disk_bytes)} on disk" if self.disk_bytes else ""
+        link = f" Link: {self.link_bytes_per_second / 1e9:.1f} GB/s." if self.link_bytes_per_second else ""
+        return (
+            f"Offload: {self.cached:,} of {self.experts:,} experts cached, {size_text(self.host_bytes)} in host "
+            f"memory{disk}. Chunks of {self.prefill_chunk:,}.{link}"
+        )
+
+
+@dataclass(frozen=True)
 class Report:
     model: str
     device: str
@@ -66,6 +96,7 @@ class Report:
     json_schema: list[Guided]
     other_memory: int | None  # bytes in use on a GPU beyond weights, KV and state
     memory_growth: int | None  # how that changed after the start
+    offload: Offloaded | None  # in the load that `decode` measured
 
     def table(self) -> str:
         weights = " + ".join(f"{size_text(nbytes)} {format}" for format, nbytes in self.weight_bytes.items())
@@ -78,6 +109,8 @@ class Report:
         if self.other_memory is not None:
             growth = f"changed by {self.memory_growth:+,} bytes" if self.memory_growth else "unchanged"
             lines.append(f"Memory beyond weights, KV and state: {size_text(self.other_memory)}, {growth} since start.")
+        if self.offload:
+            lines.append(self.offload.describe())
         experts = ""
         if any(row.experts for row in self.decode):
             experts = "  experts"
@@ -112,7 +145,20 @@ class Report:
                 f"{row.tokens_per_second:12,.1f}{row.cost:8.1%}"
                 for row in self.json_schema
             ]
-        return "\n".join(lines)
+        return "\n".join(lines + self._traffic_lines())
+
+    def _traffic_lines(self) -> list[str]:
+        rows = [(f"prefill {row.tokens:,}", row.offload) for row in self.prefill]
+        rows += [(f"decode {row.lanes} x {row.context:,}", row.offload) for row in self.decode]
+        rows += [(f"{row.policy} {row.lanes} x {row.context:,}", row.offload) for row in self.rounds]
+        lines = [f"{name:26}{_traffic_cells(traffic)}" for name, traffic in rows if traffic]
+        heading = "MB a prompt or a round      hit rate  computed   fetched  streamed  promoted      disk"
+        return ["", heading, *lines] if lines else []
+
+
+def _traffic_cells(traffic: Traffic) -> str:
+    hit_rate, *sizes = astuple(traffic)
+    return f"{'-' if hit_rate is None else f'{hit_rate:.1%}':>10}" + "".join(f"{size / 1e6:10,.1f}" for size in sizes)
 
 
 def _experts_cell(row: Decode | Rounds) -> str:
@@ -167,7 +213,7 @@ def _run(args: argparse.Namespace) -> None:
                 plan, read_ceiling, before = core.plan, benchmark.read_ceiling, benchmark.other_memory()
                 prefill = [benchmark.prefill(tokens) for tokens in args.prefill]
             if variant.spec == "none":
-                decode = [benchmark.decode(*size, args.tokens) for size in decodes]
+                decode, offload = [benchmark.decode(*size, args.tokens) for size in decodes], Offloaded.of(core)
             else:
                 drafts.append(core.plan.drafts)
                 timings[variant.spec_length_policy] = [benchmark.time_rounds(*size, args.tokens) for size in decodes]
@@ -193,6 +239,7 @@ def _run(args: argparse.Namespace) -> None:
         json_schema=guided,
         other_memory=after,
         memory_growth=None if before is None or after is None else after - before,
+        offload=offload,
     )
     print(json.dumps(asdict(report), indent=2) if args.json else report.table())
 

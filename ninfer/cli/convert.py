@@ -13,9 +13,9 @@ from ..convert.conversion import SHARD_BYTES, Recipe, convert
 from ..convert.destination import require_vacant
 from ..convert.inspection import inspect
 from ..engine.options import EngineOptions
-from ..engine.plan import size_text
 from ..engine.startup import open_device
 from ..errors import RequestError
+from ..sizes import size_text
 from ..weights.source import open_source
 from .catalog import ENGINE, GENERAL, WEIGHTS
 from .option import Group

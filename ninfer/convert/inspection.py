@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass
 
 from ..backend.device import Device
 from ..engine.options import EngineOptions
-from ..engine.plan import report_line, size_text
+from ..engine.plan import report_line
 from ..errors import ModelError
 from ..models.config import Config
+from ..sizes import size_text
 from ..weights.checkpoint import Checkpoint
 from ..weights.files import map_tensors, shard_names
 from ..weights.source import Source

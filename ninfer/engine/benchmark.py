@@ -4,7 +4,7 @@ import queue
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..backend.operands import PAGE_TOKENS
 from ..backend.program import Program
 from ..cache.pool import pages_for
 from ..errors import RequestError
+from ..offload.stats import ExpertStats
 from .core import Core, Ticket
 from .expert_tally import ExpertTally, Touched
 from .request import Guide, Listener, Sampling, TokenRequest, Update
@@ -26,10 +27,30 @@ _MOST_TALLIED_ROUNDS = 16
 
 
 @dataclass(frozen=True)
+class Traffic:
+    """Of offloaded experts, as in ExpertStats. The bytes are those of one round, or of one prompt."""
+
+    hit_rate: float | None
+    computed_bytes: int
+    fetched_bytes: int
+    streamed_bytes: int
+    promoted_bytes: int
+    disk_bytes: int
+
+    @classmethod
+    def between(cls, first: ExpertStats | None, last: ExpertStats | None, count: int) -> Self | None:
+        if not first or not last:
+            return None
+        stats = last - first
+        return cls(stats.hit_rate, *(getattr(stats, field.name) // count for field in fields(cls)[1:]))
+
+
+@dataclass(frozen=True)
 class Prefill:
     tokens: int
     tokens_per_second: float
     runs: list[float]
+    offload: Traffic | None = None
 
 
 @dataclass(frozen=True)
@@ -39,15 +60,17 @@ class Decode:
     round_seconds: float
     tokens_per_second: float  # of all lanes together
     runs: list[float]
-    bytes_per_token: int  # a round's weights, KV and state, shared among its tokens
+    bytes_per_token: int  # a round's weights, KV and state in the device's memory, shared among its tokens
     ceiling_share: float
     experts: float | None  # of a mixture: the distinct routed ones that a round touches in a layer
+    offload: Traffic | None = None
 
 
 class Timed(NamedTuple):
     runs: list[float]  # the seconds of a round in each
     updates: list[Update]  # of every lane in those runs
     touched: Touched | None = None  # during the warm-up
+    offload: Traffic | None = None
 
     def rate(self, lanes: int) -> float:
         """Tokens a second, of all lanes together."""
@@ -81,10 +104,11 @@ class Rounds:
     tokens_per_round: float
     acceptance: float | None  # the share of the drafts
     experts: float | None  # as in Decode; only if all rounds are alike
+    offload: Traffic | None = None
 
     @classmethod
     def beside(cls, plain: Decode, policy: str, timed: Timed) -> Self:
-        runs, updates, touched = timed
+        runs, updates, touched, offload = timed
         seconds, drafted = statistics.median(runs), sum(update.drafted for update in updates)
         return cls(
             lanes=plain.lanes,
@@ -98,6 +122,7 @@ class Rounds:
             tokens_per_round=statistics.fmean(len(update.tokens) for update in updates),
             acceptance=sum(update.accepted for update in updates) / drafted if drafted else None,
             experts=touched.experts if touched and policy == "fixed" else None,
+            offload=offload,
         )
 
 
@@ -110,23 +135,30 @@ class Benchmark:
 
     def prefill(self, tokens: int) -> Prefill:
         updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
-        rates = []
+        rates, stats = [], []
         for _ in range(1 + self._runs):
             self._submit(tokens, 1, updates.put)
             rates.append(tokens / _checked(updates.get()).prompt_seconds)
-        return Prefill(tokens, statistics.median(rates[1:]), rates[1:])
+            stats.append(self._core.expert_stats())
+        return Prefill(
+            tokens, statistics.median(rates[1:]), rates[1:], Traffic.between(stats[0], stats[-1], self._runs)
+        )
 
     def decode(self, lanes: int, context: int, tokens: int) -> Decode:
         plan, rounds = self._core.plan, (1 + self._runs) * tokens
-        runs, _, touched = self.time_rounds(lanes, context, tokens)
+        runs, _, touched, offload = self.time_rounds(lanes, context, tokens)
         rates = [lanes / seconds for seconds in runs]
         rate = statistics.median(rates)
 
         mean_context = context + (tokens + rounds) // 2
         kv = mean_context * plan.kv // (plan.limits.pages * PAGE_TOKENS)
         experts, expert_bytes = touched or (None, 0)
+        if offload:
+            expert_bytes = max(expert_bytes - offload.computed_bytes - offload.fetched_bytes, 0)
         read = (plan.streamed_weights + expert_bytes) // lanes + kv + plan.state // plan.limits.lanes
-        return Decode(lanes, context, lanes / rate, rate, rates, read, read * rate / self.read_ceiling, experts)
+        return Decode(
+            lanes, context, lanes / rate, rate, rates, read, read * rate / self.read_ceiling, experts, offload
+        )
 
     def guided(
         self, lanes: int, context: int, rounds: int, drafts: str, new_guide: Callable[[], Guide | None]
@@ -142,7 +174,7 @@ class Benchmark:
         if not device.is_gpu:
             return None
         used = device.total_bytes - self._core.inspect(lambda _: device.free_bytes())
-        return used - plan.weights - plan.kv - plan.state - plan.checkpoints
+        return used - (plan.total - plan.buffers)
 
     def time_rounds(self, lanes: int, context: int, rounds: int, guides: Sequence[Guide | None] = ()) -> Timed:
         """The warm-up and the runs are successive stretches of one generation, so that prompts are read only once.
@@ -160,21 +192,25 @@ class Benchmark:
             self._submit(context, None, listener_for(lane), guides[lane] if guides else None) for lane in range(lanes)
         ]
         times: list[list[float]] = [[] for _ in tickets]
-        updates = []
+        updates: list[Update] = []
+        first_stats = None
         try:
             while len(last := min(times, key=len)) <= total:
                 measuring = len(last) > rounds
+                if measuring and not updates:
+                    first_stats = self._core.expert_stats()
                 lane, arrived_at, update = arrivals.get()
                 times[lane].append(arrived_at)
                 if measuring:
                     updates.append(update)
                 if _checked(update).finish:
                     raise RequestError("a lane reached --max-context before the measurement ended", "max_context")
+            offload = Traffic.between(first_stats, self._core.expert_stats(), self._runs * rounds)
         finally:
             for ticket in tickets:
                 ticket.cancel()
             touched = self._core.inspect(_close_tally)
-        return Timed([float(seconds / rounds) for seconds in np.diff(last[rounds::rounds])], updates, touched)
+        return Timed([float(seconds / rounds) for seconds in np.diff(last[rounds::rounds])], updates, touched, offload)
 
     def _submit(self, length: int, max_tokens: int | None, listener: Listener, guide: Guide | None = None) -> Ticket:
         prompt = self._random.integers(self._core.token_count, size=length).tolist()

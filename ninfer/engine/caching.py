@@ -17,10 +17,12 @@ from ..cache.spans import DeviceBlocks
 from ..cache.stats import CacheStats
 from ..cache.tree import Tier
 from ..errors import RequestError
+from ..sizes import size_text
 from ..weights.source import Source
 from .options import EngineOptions
-from .plan import report_line, size_text
+from .plan import Plan, report_line
 from .reuse import Reuse
+from .runner import Runner
 from .speculation import open_drafter
 from .workspace import Workspace
 
@@ -35,14 +37,15 @@ class Caching:
         self,
         source: Source,
         options: EngineOptions,
+        plan: Plan,
         workspace: Workspace,
-        settle: Callable[[int], None],
+        runner: Runner,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
         limits = workspace.limits
         blocks = DeviceBlocks(workspace.pages.memory, workspace.slots.memory, workspace.settled_parts)
         self._block_bytes, stride = blocks.block_bytes, HostBlocks.stride(blocks.block_bytes)
-        host_blocks = _host_bytes(options, workspace) // stride
+        host_blocks = _host_bytes(options, plan, workspace) // stride
         if host_blocks:
             log.info("%s", report_line("host", host_blocks * stride, "for checkpoints, taken as it fills"))
         self._store = store = None
@@ -52,12 +55,12 @@ class Caching:
             note = f"in {os.fspath(options.disk_cache)}, with {len(store.checkpoints()):,} checkpoints for this model"
             log.info("%s", report_line("disk", store.capacity, note))
 
-        self._mover = mover = Mover(workspace.device, blocks, host_blocks, store, settle, post)
+        self._mover = mover = Mover(workspace.device, blocks, host_blocks, store, runner.settle, post)
         self._pages = LanePages(BlockPool(limits.blocks), limits.pages)
         sizes = Sizes(blocks.state_blocks, host_blocks, has_disk=store is not None)
         cache = PrefixCache(self._pages, sizes, mover, mover.disk.paths() if mover.disk else ())
         self.tiers = cache.tiers
-        self.reuse = Reuse(cache, options.checkpoint_interval)
+        self.reuse = Reuse(cache, _interval(options, plan), runner.is_sound)
 
     def stats(self) -> CacheStats:
         """Any thread may ask."""
@@ -74,7 +77,13 @@ class Caching:
         self._mover.close()
 
 
-def _host_bytes(options: EngineOptions, workspace: Workspace) -> int:
+def _interval(options: EngineOptions, plan: Plan) -> int:
+    """A checkpoint ends a chunk, and each chunk moves every absent expert. So the default yields to a longer chunk."""
+    is_default = options.checkpoint_interval == EngineOptions.checkpoint_interval
+    return max(options.checkpoint_interval, plan.limits.chunk if plan.experts and is_default else 0)
+
+
+def _host_bytes(options: EngineOptions, plan: Plan, workspace: Workspace) -> int:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     memory, _ = ControlGroups().limit_memory(installed, installed)
     if (asked := options.host_cache_capacity) is not None:
@@ -84,6 +93,8 @@ def _host_bytes(options: EngineOptions, workspace: Workspace) -> int:
         return asked
     if not workspace.device.is_gpu:  # its pool is host memory already
         return 0
+    if plan.experts and plan.experts.store:
+        memory = max(memory - plan.experts.store.host_bytes, 0)
     return min(_USUAL_HOST_BYTES + _USUAL_HOST_STATES * workspace.slots.block_bytes, memory // 4)
 
 

@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Self, TypeVar
@@ -12,6 +13,7 @@ from typing import Literal, Self, TypeVar
 from ..cache.stats import CacheStats
 from ..cache.tree import Tier
 from ..errors import DeviceError, NInferError, OverloadedError, QueueTimeout
+from ..offload.stats import ExpertStats
 from ..weights.source import Source
 from .caching import Caching
 from .job import Job
@@ -40,18 +42,17 @@ class Core:
     def __init__(self, source: Source, options: EngineOptions, *, token_count: int | None = None) -> None:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()  # None ends the thread
         self._caching: Caching | None = None
-        self.device = open_device(options)
-        try:
+        with ExitStack() as on_failure:
+            self.device = on_failure.enter_context(open_device(options))
             self.plan, self._workspace = load_model(self.device, source, options, token_count)
+            on_failure.callback(self._workspace.close)
             self._runner = Runner(self._workspace, capture=options.cuda_graph)
             self._runner.warm_up()
             policy = self._policy()
             if self.plan.reuses:
-                self._caching = Caching(source, options, self._workspace, self._runner.settle, self._inbox.put)
+                self._caching = Caching(source, options, self.plan, self._workspace, self._runner, self._inbox.put)
             self._scheduler = Scheduler(self.plan.limits, policy, self._caching.reuse if self._caching else None)
-        except BaseException:
-            self.device.close()
-            raise
+            on_failure.pop_all()
         self.max_context = self.plan.limits.context
         self.token_count = self._workspace.lanes.counts.shape[1]
         self._max_pending = options.max_pending_requests
@@ -96,6 +97,10 @@ class Core:
         stats.running_bytes = (pages.most - pages.spare) * self._workspace.pages.block_bytes
         return stats
 
+    def expert_stats(self) -> ExpertStats | None:
+        """None unless experts are offloaded. It does not wait for the engine's thread, but may for a brief copy."""
+        return self._workspace.offload.stats() if self._workspace.offload else None
+
     def flush_cache(self) -> None:
         """Waits until the lower tiers have every checkpoint that they will take."""
         self._call(lambda: None, when_quiet=True)
@@ -122,7 +127,9 @@ class Core:
 
     def _policy(self) -> AdaptivePolicy | None:
         limits = self.plan.limits
-        return AdaptivePolicy(limits, self._runner.measure_rounds()) if len(limits.kinds) > 1 else None
+        if len(limits.kinds) == 1:
+            return None
+        return AdaptivePolicy(limits, self._runner.measure_rounds(), fickle=self.plan.experts is not None)
 
     def _call(self, function: Callable[[], T], *, when_quiet: bool = False) -> T:
         result: Future[T] = Future()
@@ -163,6 +170,7 @@ class Core:
                 self._refusal = str(failure)
         for job in list(self._unfinished):
             self._deliver(job, job.abort("error" if failure else "cancelled", failure))
+        self._workspace.close()  # first, so that no copy waits behind a step that waits for experts
         if self._caching:
             self._caching.close()
         while not self._inbox.empty():  # no caller of inspect() is left waiting

@@ -11,14 +11,19 @@ from .shapes import Shape
 _SAMPLES = 5  # their median ignores a stall of the host or the device
 _LEAST_PER_DRAFT = 0.005  # so that noise never makes a draft look free
 _LONGEST_UNCHECKED = 128  # rounds
+_LIFETIME = 2048  # rounds, of what is known about a shape that does not run, if costs are fickle
 
 
 class RoundCosts:
     """A cost is a multiple of the plain step's with the same lanes. Times drift as contexts grow, so the two are
     compared only when one runs right after the other."""
 
-    def __init__(self, shapes: Collection[Shape], measured: Mapping[Shape, float]) -> None:
-        """`measured` has seconds. The other shapes start from a linear fit to those."""
+    def __init__(self, shapes: Collection[Shape], measured: Mapping[Shape, float], *, fickle: bool = False) -> None:
+        """`measured` has seconds. The other shapes start from a linear fit to those.
+
+        Costs are `fickle` if experts are offloaded. Padding misses none, so `measured` flatters every shape, which is
+        therefore tried. A cold cache then makes it look dear, so it is given its first cost back after a while.
+        """
         work, times = np.array([_work(shape) for shape in measured], float), list(measured.values())
         fit = np.linalg.lstsq(work, times, rcond=None)[0].clip(0)
         seconds = {shape: measured.get(shape) or max(float(fit @ _work(shape)), min(times)) for shape in shapes}
@@ -27,8 +32,11 @@ class RoundCosts:
         self._costs: dict[Shape, float] = {}
         self._unchecked: Counter[Shape] = Counter()
         self._previous: tuple[Shape, float] | None = None
-        for shape in shapes:
-            self._add(shape, seconds[shape] / plain[shape.sequences])
+        self._first = {shape: seconds[shape] / plain[shape.sequences] for shape in shapes}
+        self._is_fickle = fickle
+        self._rounds = 0
+        self._lately_run: set[Shape] = set()
+        self._start_afresh(shapes)
 
     def __getitem__(self, shape: Shape) -> float:
         return self._costs[shape]
@@ -48,6 +56,16 @@ class RoundCosts:
             if narrow.width == 1 < wide.width:
                 self._add(wide, wide_seconds / narrow_seconds)
         self._previous = shape, seconds
+        self._rounds += 1
+        self._lately_run.add(shape)
+        if self._is_fickle and self._rounds % _LIFETIME == 0:
+            self._start_afresh(self._first.keys() - self._lately_run)
+            self._lately_run.clear()
+
+    def _start_afresh(self, shapes: Collection[Shape]) -> None:
+        for shape in shapes:
+            self._samples[shape].clear()
+            self._add(shape, self._first[shape])
 
     def _add(self, shape: Shape, ratio: float) -> None:
         self._samples[shape].append(ratio)

@@ -35,7 +35,7 @@ class Job:
     cached: int = 0
     _has_started: bool = False
     _has_finished: bool = False
-    _failure: NInferError | None = None  # its guide's
+    _failure: NInferError | None = None  # which ends it with its next draw
     _submitted_at: float = field(default_factory=time.perf_counter)
     _admitted_at: float | None = None
     _first_token_at: float | None = None
@@ -120,6 +120,10 @@ class Job:
         with self._catching_failure():
             return self.guide.fill_masks(drafts, masks) if self.guide else 0
         return 0
+
+    def fail(self, error: NInferError) -> None:
+        """The next draw ends the job, and is not passed on."""
+        self._failure = self._failure or error
 
     def accept(self, tokens: Sequence[int], drafted: int = 0, odds: Sequence[Odds] = ()) -> Update:
         """Takes what a step drew, up to the token that ends the reply. All but the last were drafts."""

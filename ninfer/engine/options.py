@@ -43,6 +43,8 @@ _LEAST = {
     "checkpoint_interval": 1,
     "host_cache_capacity": 0,
     "disk_cache_capacity": 1,
+    "expert_cache": 0,
+    "host_expert_capacity": 0,
 }
 
 
@@ -108,6 +110,11 @@ class EngineOptions:
         ):
             if contradicts:
                 raise RequestError(f"{flag} contradicts --spec {self.spec}", name)
+        if self.host_expert_share is not None and not 0 <= self.host_expert_share <= 1:
+            message = f"--host-expert-share must be from 0 to 1, not {self.host_expert_share:g}"
+            raise RequestError(message, "host_expert_share")
+        if self.expert_folder is not None and not os.fspath(self.expert_folder):
+            raise RequestError("--expert-folder must name a directory", "expert_folder")
         if self.kv_capacity is not None and self.context_capacity is not None:
             raise RequestError("give either --kv-capacity or --context-capacity, not both", "context_capacity")
         if self.disk_cache is not None and not self.prefix_reuse:

@@ -7,7 +7,9 @@ from ..backend.operands import PAGE_TOKENS, Format
 from ..cache.pool import pages_for
 from ..errors import DeviceError, RequestError
 from ..models.decoder import Decoder
+from ..sizes import size_text
 from ..weights.loader import Loader
+from .offloading import ExpertPlan, cache_experts_in, lay_out_offload, left_for_pool
 from .options import EngineOptions
 from .scheduler import Limits
 from .shapes import decode_shapes
@@ -17,6 +19,9 @@ from .workspace import Workspace, lay_out_state
 _GPU_CHUNKS = (4096, 2048, 1024, 512, 256)  # the first that fits is taken
 _MIXTURE_GPU_CHUNKS = (8192, *_GPU_CHUNKS)  # each expert sees only a few of a chunk's rows
 _CPU_CHUNKS = (512, 256, 128)
+# Each chunk moves every absent expert, which takes as long as computing thousands of rows.
+_OFFLOADED_GPU_CHUNKS = (16384, *_MIXTURE_GPU_CHUNKS)
+_OFFLOADED_CPU_CHUNKS = (2048, 1024, *_CPU_CHUNKS)
 _SHORTEST_AUTOMATIC_CONTEXT = 4096
 _LARGEST_CUDA_CONTEXT = 768 << 20
 _DRIVER_GROWTH = 256 << 20  # for graphs, and for kernels, which are loaded on first use
@@ -42,10 +47,12 @@ class Plan:
     drafts: str  # the strategy, in words
     reuses: bool  # whether there is a prefix cache
     host_weights: int = 0  # an embedding in host memory, which `total` leaves out
+    experts: ExpertPlan | None = None  # if they are offloaded; `weights` then leaves them out
 
     @property
     def total(self) -> int:
-        return self.weights + self.kv + self.state + self.checkpoints + self.buffers
+        experts = self.experts.device_bytes if self.experts else 0
+        return self.weights + experts + self.kv + self.state + self.checkpoints + self.buffers
 
     def describe(self) -> list[str]:
         limits = self.limits
@@ -54,6 +61,7 @@ class Plan:
             formats += f"; the embedding's {size_text(self.host_weights)} are in host memory"
         rows = [
             ("weights", self.weights, formats),
+            *(self.experts.rows() if self.experts else ()),
             ("KV cache", self.kv, f"{limits.pages * PAGE_TOKENS:,} tokens, at most {limits.context:,} a request"),
             ("state", self.state, f"{limits.lanes} lane{'s' * (limits.lanes > 1)}"),
             *[("reuse", self.checkpoints, "for checkpoints, which also fill the idle KV cache")] * self.reuses,
@@ -64,10 +72,6 @@ class Plan:
 
 def report_line(name: str, nbytes: int, note: str) -> str:
     return f"  {name:<8} {size_text(nbytes):>10}  {note}"
-
-
-def size_text(nbytes: int) -> str:
-    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
 
 
 def plan_memory(
@@ -86,26 +90,33 @@ def plan_memory(
         fewest_blocks = _blocks_in(options, block_bytes, state, overhang)
         fewest_blocks = fewest_blocks if reuses else min(fewest_blocks, most_pages)
         fewest_pages = min(fewest_pages, fewest_blocks)
-    automatic = (_MIXTURE_GPU_CHUNKS if model.mixtures else _GPU_CHUNKS) if device.is_gpu else _CPU_CHUNKS
+    automatic = _automatic_chunks(model, loader)
+    is_context_free = not (options.max_context or options.kv_capacity or options.context_capacity)
 
     for chunk in [options.prefill_chunk] if options.prefill_chunk else automatic:
         chunk = min(chunk, most_pages * PAGE_TOKENS)
-        shared_chunk = min(chunk, automatic[0] // 4)
+        shared_chunk = min(chunk, automatic[0] // (2 if loader.offloads else 4))
+        if loader.offloads and is_context_free:  # a chunk that no prompt can fill would only take the context's room
+            shortest = min(context, max(chunk, _SHORTEST_AUTOMATIC_CONTEXT))
+            fewest_pages = fewest_blocks = pages_for(shortest + overhang)
         limits = Limits(options.max_concurrency, context, fewest_pages, chunk, shared_chunk, strategy.kinds)
         limits = replace(limits, cache_blocks=fewest_blocks - fewest_pages)
-        least = Workspace(device, model, limits, token_count, speculation)
+        offload = lay_out_offload(device, model, limits, options) if loader.offloads else None
+        least = Workspace(device, model, limits, token_count, speculation, offload)
         graphs = sum(shape.width > 1 for shape in decode_shapes(limits)) if device.is_gpu else 0
         spare = usable - weights - least.arena.nbytes - graphs * _GRAPH_BYTES
+        spare -= offload.layout.arena.nbytes if offload else 0
         if spare >= 0:
             break
     else:
         raise DeviceError(
-            f"the model does not fit on {device.name}: it needs {size_text(usable - spare)} and "
-            f"{size_text(max(usable, 0))} is usable, {size_text(-spare)} too little; "
+            f"the model does not fit on {device.name}{', even with its experts offloaded' * loader.offloads}: it needs "
+            f"{size_text(usable - spare)} and {size_text(max(usable, 0))} is usable, {size_text(-spare)} too little; "
             f"try {', '.join(_remedies(model, loader, options))}"
         )
 
-    blocks = fewest_blocks + (0 if options.context_capacity else spare // max(block_bytes, 1))
+    for_pool = left_for_pool(device, offload.layout, options, spare) if offload else spare
+    blocks = fewest_blocks + (0 if options.context_capacity else for_pool // max(block_bytes, 1))
     pages, cache_blocks = min(most_pages, blocks), 0
     if reuses:
         checkpoint_blocks = 1 + -(-sum(size for _, size in layout.settled_parts) // block_bytes)
@@ -118,12 +129,21 @@ def plan_memory(
             cache_blocks = min(share, _wished_cache_blocks(options, context, pages, checkpoint_blocks))
     context = min(context, pages * PAGE_TOKENS - overhang)
     limits = replace(limits, pages=pages, cache_blocks=cache_blocks, context=context)
-    workspace = least if limits == least.limits else Workspace(device, model, limits, token_count, speculation)
+    workspace = least if limits == least.limits else Workspace(device, model, limits, token_count, speculation, offload)
+    if offload:
+        cache_experts_in(device, offload.layout, options, max(spare + least.arena.nbytes - workspace.arena.nbytes, 0))
     sizes = pages * block_bytes, state, cache_blocks * block_bytes
     buffers = workspace.arena.nbytes - sum(sizes)
     formats = dict(loader.bytes_by_format)
     plan = Plan(limits, weights, formats, model.streamed_bytes, *sizes, buffers, strategy.describe(), reuses)
-    return replace(plan, host_weights=loader.host_arena.nbytes), workspace
+    experts = ExpertPlan.of(offload.layout) if offload else None
+    return replace(plan, host_weights=loader.host_arena.nbytes, experts=experts), workspace
+
+
+def _automatic_chunks(model: Decoder, loader: Loader) -> tuple[int, ...]:
+    if not loader.arena.device.is_gpu:
+        return _OFFLOADED_CPU_CHUNKS if loader.offloads else _CPU_CHUNKS
+    return _OFFLOADED_GPU_CHUNKS if loader.offloads else _MIXTURE_GPU_CHUNKS if model.mixtures else _GPU_CHUNKS
 
 
 def _usable_bytes(device: Device, options: EngineOptions, host_weights: int) -> int:
@@ -183,6 +203,7 @@ def _remedies(model: Decoder, loader: Loader, options: EngineOptions) -> list[st
         "--embedding-memory host": movable,
         "--quantize-embedding int8": movable and model.embedding.format is Format.BF16,
         "--spec none": options.spec not in ("auto", "none"),
+        "a smaller --expert-cache": loader.offloads and bool(options.expert_cache),
         "a smaller --max-context": True,
         "a smaller --kv-capacity": options.kv_capacity is not None,
         "a smaller --context-capacity": options.context_capacity is not None,

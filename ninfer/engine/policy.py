@@ -46,12 +46,13 @@ class AdaptivePolicy:
     """Takes the kind with the most expected tokens a second. While that is the plain step, nothing is learned about
     drafts, so it tries the cheapest other kind now and then."""
 
-    def __init__(self, limits: Limits, measured: Mapping[Shape, float]) -> None:
+    def __init__(self, limits: Limits, measured: Mapping[Shape, float], *, fickle: bool = False) -> None:
+        """The last two are as in RoundCosts."""
         self._shapes = {
             lanes: {kind: decode_shape(limits, lanes, kind) for kind in offered_kinds(limits, lanes)}
             for lanes in range(1, limits.lanes + 1)
         }
-        self._costs = RoundCosts(decode_shapes(limits), measured)
+        self._costs = RoundCosts(decode_shapes(limits), measured, fickle=fickle)
         self._positions = limits.width - 1
         self._least_match = (
             LEAST_MATCH_BESIDE_DRAFTER if any(kind.drafts for kind in limits.kinds) else LEAST_MATCH_ALONE

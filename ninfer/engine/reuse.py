@@ -59,10 +59,12 @@ class NoReuse:
 
 
 class Reuse(NoReuse):
-    def __init__(self, cache: PrefixCache, interval: int) -> None:
+    def __init__(self, cache: PrefixCache, interval: int, is_sound: Callable[[int], bool] = lambda slot: True) -> None:
+        """No checkpoint is made of a slot that is not sound."""
         super().__init__(cache.pages)
         self._cache = cache
         self._interval = interval
+        self._is_sound = is_sound
 
     @property
     def copies_done(self) -> int:
@@ -135,7 +137,8 @@ class Reuse(NoReuse):
         self._cache.tiers.write_behind()
 
     def _save(self, lane: Lane, position: int, role: Role, *, settle: bool = False) -> None:
-        self._cache.save(lane.job.path_to(position), lane.slot, lane.table, role, settle=settle)
+        if lane.processed == lane.start or self._is_sound(lane.slot):  # until its first step, it has the cache's state
+            self._cache.save(lane.job.path_to(position), lane.slot, lane.table, role, settle=settle)
 
 
 def _shared_length(lane: Lane, job: Job) -> int:

@@ -33,6 +33,7 @@ class Runner:
     def __init__(self, workspace: Workspace, *, capture: bool) -> None:
         """The workspace must be committed."""
         self._workspace = workspace
+        self._offload = workspace.offload
         self._decode = {shape: self._finished(shape, capture) for shape in decode_shapes(workspace.limits)}
         self._prefill = lru_cache(_KEPT_PREFILL_PROGRAMS)(self._finished)
         self._settling = workspace.record_settling().finish(workspace.scratch, capture=capture)
@@ -61,8 +62,9 @@ class Runner:
         """Runs batches of nothing but padding, so that a GPU has loaded its kernels before the first request."""
         device = self._workspace.device
         programs = [*self._decode.values(), *map(self._prefill, typical_prefill_shapes(self._workspace.limits))]
+        run = self._offload.rehearse if self._offload else Program.run
         for program in programs if device.is_gpu else programs[:1]:
-            program.run()
+            run(program)
         self._settling.run()
         device.synchronize()
 
@@ -108,6 +110,13 @@ class Runner:
             workspace.lanes.lanes[slot].view((1,), np.int32, ffi.offsetof("NinferLane", "limit")).upload([0])
             self._settling.run()
 
+    def is_sound(self, slot: int) -> bool:
+        """Whether the slot's state will be right once the queued steps have run. With offload, it waits for them."""
+        if not self._offload:
+            return True
+        self._workspace.device.synchronize()
+        return not self._offload.loss(slot)
+
     def collect(self) -> tuple[Step, list[Draw], float]:
         """Waits for the oldest step, and returns it with its draws and, if steps are timed, its seconds.
 
@@ -116,6 +125,11 @@ class Runner:
         step, start, end = self._in_flight.popleft()
         end.wait()
         self.guidance.check()
+        if self._offload:
+            self._offload.check()
+            for lane in step.draws:
+                if loss := self._offload.loss(lane.slot):
+                    lane.job.fail(loss)
         self._idle_events.append((start, end))
         draws = [self._read_draw(lane, wide=step.kind.width > 1) for lane in step.draws]
         if self._workspace.speculation.head:
@@ -152,6 +166,8 @@ class Runner:
     def _admit(self, slot: int, job: Job, start: int) -> None:
         lanes, sampling = self._workspace.lanes, job.sampling
         token_count = lanes.counts.shape[1]
+        if self._offload:
+            self._offload.admit(slot)
         output = np.array(job.output, np.int32)  # a job that was paused has some
         lanes.histories[slot][: job.length].upload(np.concatenate([job.prompt, output]))
         if head := self._workspace.speculation.head:

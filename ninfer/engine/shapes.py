@@ -8,6 +8,7 @@ _EXACT_LANES = 8
 _CHEAP_ROWS = 64  # up to about here, a step's time goes to reading the weights
 # Kernels change strategy with the row count, so the largest prefill is not the most demanding in every respect.
 _TYPICAL_ROWS = (64, 256, 512)
+PLEADING_ROWS = 256  # a longer prefill uses so many of the offloaded experts that it streams them all
 
 
 class Shape(NamedTuple):
@@ -46,8 +47,16 @@ def decode_shapes(limits: Limits) -> list[Shape]:
 
 def typical_prefill_shapes(limits: Limits) -> list[Shape]:
     """Between them, these use every kernel, and the most scratch memory that any prefill does."""
-    row_counts = (*_TYPICAL_ROWS, limits.shared_chunk, limits.chunk)
+    row_counts = (*_TYPICAL_ROWS, PLEADING_ROWS, limits.shared_chunk, limits.chunk)
     return sorted({prefill_shape(limits, rows, sequences) for rows in row_counts for sequences in (1, limits.lanes)})
+
+
+def streams_experts(shape: Shape) -> bool:
+    return shape.width == 0 and shape.rows > PLEADING_ROWS
+
+
+def most_pleading_rows(limits: Limits) -> int:
+    return max(min(PLEADING_ROWS, limits.chunk), *(shape.rows for shape in decode_shapes(limits)))
 
 
 def _round_up(value: int, multiple: int) -> int:

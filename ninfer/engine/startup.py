@@ -1,12 +1,14 @@
 """From options and a source to a loaded model: choose the device, plan, and only then allocate."""
 
 import logging
+from dataclasses import replace
 from itertools import product
+from typing import NamedTuple
 
 from ..backend.device import Device, cuda_device_count
 from ..backend.operands import Format
 from ..errors import DeviceError
-from ..host.placed_device import PlacedDevice
+from ..host.placed_device import PlacedDevice, place_expert_workers
 from ..models.architectures import builder_for
 from ..models.config import Config
 from ..models.decoder import Decoder
@@ -15,12 +17,20 @@ from ..models.rope import with_yarn
 from ..weights.loader import Loader, Tables
 from ..weights.scheme import Scheme
 from ..weights.source import Source
+from .offloading import is_offload_asked_for, plan_homes
 from .options import EngineOptions
 from .plan import Plan, plan_memory
 from .speculation import NO_DRAFTS, open_drafter, with_copies_alone, with_drafter
 from .workspace import Workspace
 
 log = logging.getLogger("ninfer")
+
+
+class _Residence(NamedTuple):
+    """Which weights are kept off the device."""
+
+    host_embedding: bool
+    offloads: bool = False  # the routed experts
 
 
 def open_device(options: EngineOptions) -> Device:
@@ -47,13 +57,28 @@ def _open_gpu(ordinal: int, options: EngineOptions) -> Device:
 def load_model(
     device: Device, source: Source, options: EngineOptions, token_count: int | None = None
 ) -> tuple[Plan, Workspace]:
+    """Close the workspace before the device."""
     plan, workspace, loader = _plan_model(device, source, options, token_count)
+    offload = workspace.offload
+    workers = place_expert_workers(device, options.threads) if offload else None
     for line in (f"{source.name} on {device.name}", *plan.describe(), *device.describe_placement()):
         log.info("%s", line)
-    workspace.commit()
-    loader.load(workspace.scratch)
-    if head := workspace.speculation.head:
-        head.load(workspace.scratch)
+    try:
+        workspace.commit()
+        if offload and workers:
+            assert plan.experts and plan.experts.store, "the experts have no homes"
+            offload.open(plan.experts.store)
+            loader.load(workspace.scratch, offload.transit)
+            offload.start(workers, options.host_expert_share, portable=options.portable_kernels)
+            if speed := offload.link_bytes_per_second:
+                log.info("  %-8s %.1f GB/s from host memory", "link", speed / 1e9)
+        else:
+            loader.load(workspace.scratch)
+        if head := workspace.speculation.head:
+            head.load(workspace.scratch)
+    except BaseException:
+        workspace.close()
+        raise
     return plan, workspace
 
 
@@ -69,20 +94,27 @@ def _plan_model(
     checkpoint = source.open_checkpoint()
     formats = StateFormats.named(options.kv_dtype, options.linear_state_dtype)
 
-    def lay_out(on_host: bool) -> tuple[Loader, Decoder]:
-        tables = Tables(_format(options.quantize_embedding), _format(options.quantize_head), on_host)
-        loader = Loader(device, checkpoint, _format(options.quantize), tables)
+    def lay_out(residence: _Residence) -> tuple[Loader, Decoder]:
+        tables = Tables(_format(options.quantize_embedding), _format(options.quantize_head), residence.host_embedding)
+        loader = Loader(device, checkpoint, _format(options.quantize), tables, offloads=residence.offloads)
         return loader, build(config, loader, formats)
 
-    # Moving the embedding costs next to nothing, so that is tried before a strategy is given up.
-    places = {"auto": (False, True), "device": (False,), "host": (True,)}[options.embedding_memory]
-    loader, model = lay_out(places[0])
+    residences = _residences(options)
+    loader, model = lay_out(residences[0])
+    if not model.mixtures:
+        if is_offload_asked_for(options):
+            log.warning("%s has no experts to offload, so the options for that are ignored", source.name)
+            return _plan_model(
+                device, source, replace(options, expert_cache=None, host_expert_capacity=None), token_count
+            )
+        residences = [each for each in residences if not each.offloads]
+    if model.embedding is model.head:  # which stays on the device
+        residences = list(dict.fromkeys(each._replace(host_embedding=False) for each in residences))
     token_count = min(token_count or model.head.outputs, model.head.outputs)
     drafting = with_drafter(drafter, config, loader, model, options, token_count)
     copying = with_copies_alone(options) if options.copies else None
     best, *lesser = filter(None, [drafting, copying, NO_DRAFTS])
-    places = places[:1] if model.embedding is model.head else places
-    _, *fallbacks = product([best, *lesser] if options.spec == "auto" else [best], places)
+    _, *fallbacks = product([best, *lesser] if options.spec == "auto" else [best], residences)
     strategy, has_best = best, True
     while True:
         try:
@@ -91,15 +123,26 @@ def _plan_model(
         except DeviceError:
             if not fallbacks:
                 raise
-        strategy, on_host = fallbacks.pop(0)
+        strategy, residence = fallbacks.pop(0)
         has_best = strategy is best
-        loader, model = lay_out(on_host)  # afresh, without the drafter's weights
+        loader, model = lay_out(residence)  # afresh, without the drafter's weights
         if strategy is drafting:
             strategy = with_drafter(drafter, config, loader, model, options, token_count) or NO_DRAFTS
     if not has_best:
         left_out = f"the {best.speculation.drafter.kind} drafter" if best.speculation.drafter else "copy drafts"
         log.warning("There is too little memory for %s; running without", left_out)
+    if plan.experts and workspace.offload:
+        reserved = plan.host_weights + (0 if device.is_gpu else plan.total)
+        store = plan_homes(workspace.offload.layout, options, reserved)
+        plan = replace(plan, experts=replace(plan.experts, store=store))
     return plan, workspace, loader
+
+
+def _residences(options: EngineOptions) -> list[_Residence]:
+    """From the fastest down. Each is tried before a strategy is given up, since drafts gain more than any loses."""
+    on_host = {"auto": (False, True), "device": (False,), "host": (True,)}[options.embedding_memory]
+    offloaded = _Residence(on_host[-1], offloads=True)  # a step reads one row of the embedding; experts use its room
+    return [offloaded] if is_offload_asked_for(options) else [*map(_Residence, on_host), offloaded]
 
 
 def _format(name: str | None) -> Format | None:

@@ -21,10 +21,11 @@ from ..models.speculation import (
     NO_SPECULATION,
     Speculation,
 )
+from ..offload.offload import Offload
 from ..weights.loader import STAGING_BYTES
 from .expert_tally import ExpertTally
 from .scheduler import Limits
-from .shapes import Shape, decode_shapes, typical_prefill_shapes
+from .shapes import Shape, decode_shapes, streams_experts, typical_prefill_shapes
 
 MASK_TIMEOUT_SECONDS = 60.0
 
@@ -53,11 +54,13 @@ class Workspace:
         limits: Limits,
         token_count: int,
         speculation: Speculation = NO_SPECULATION,
+        offload: Offload | None = None,
     ) -> None:
         self.device = device
         self.model = model
         self.limits = limits
         self.speculation = speculation
+        self.offload = offload
         self.arena = arena = Arena(device)
         self._mapped = Arena(device, mapped=True)
         drafter, width = speculation.drafter, speculation.width
@@ -111,12 +114,22 @@ class Workspace:
         self.arena.commit()
         self._mapped.commit()
 
+    def close(self) -> None:
+        """Must come before the device's, which frees the memory."""
+        if self.offload:
+            self.offload.close()
+
     def record(self, shape: Shape, uses: Tensor | None = None) -> Program:
         """`uses` is as in `Decoder.record`."""
-        program, drafting = Program(self.device), self.drafting
+        if self.offload:
+            recording = self.offload.begin(streams=streams_experts(shape))
+            program, locate, uses = recording.program, recording.locate, uses or recording.uses
+        else:
+            program, locate = Program(self.device), None
+        drafting = self.drafting
         batch = self._open(program, shape)
         tap = drafting.tap if drafting else None
-        logits = self.model.record(program, batch, self.activations, self._states, tap, uses)
+        logits = self.model.record(program, batch, self.activations, self._states, tap, uses, locate)
         if shape.width:
             ops.wait(program, self.signal, MASK_TIMEOUT_SECONDS, self.masks.enabled)
         ops.mask(program, batch, logits, self.masks, self.lanes.counts.shape[1])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..backend import ops
+from ..backend.mailbox import Whereabouts
 from ..backend.memory import BF16, Arena, Tensor
 from ..backend.operands import Batch, Matrix, Normed, Residual
 from ..backend.program import Program
@@ -13,6 +14,7 @@ from .formats import StateFormats
 from .layers import Layer, Mixture, Pass, State, row_stride
 
 Tap = Callable[[Program, int, Tensor], None]  # is shown the residual stream after each block
+Locate = Callable[[int], Whereabouts]  # is asked for a block's experts just before they are recorded
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Decoder:
         states: Sequence[State],
         tap: Tap | None = None,
         uses: Tensor | None = None,
+        locate: Locate | None = None,
     ) -> Tensor:
         """Returns the logits of every row, or for a prefill of each sequence's last.
 
@@ -81,9 +84,12 @@ class Decoder:
 
         ops.embed(program, batch, self.embedding, step.residual, first_norm)
         for index, (layer, state, next_norm) in enumerate(zip(self.layers, states, next_norms, strict=True)):
-            layer.record(replace(step, uses=uses[index // 2]) if uses else step, state, next_norm)
+            block = index // 2
+            if isinstance(layer, Mixture):
+                step = replace(step, uses=uses and uses[block], whereabouts=locate(block) if locate else None)
+            layer.record(step, state, next_norm)
             if tap and index % 2:
-                tap(program, index // 2, step.residual.values)
+                tap(program, block, step.residual.values)
         final = step.residual.normed
         if batch.width == 0:
             final = buffers.last_rows[: batch.sequences.shape[0]]

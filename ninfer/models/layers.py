@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..backend import ops
+from ..backend.mailbox import Whereabouts
 from ..backend.memory import BF16, Tensor
 from ..backend.operands import (
     CONV_WIDTH,
@@ -52,6 +53,7 @@ class Pass:
     inner: Tensor  # what a layer's first matmul writes
     mixed: Tensor  # what a mixer makes of that
     uses: Tensor | None = None  # where a mixture counts the rows that choose each expert
+    whereabouts: Whereabouts | None = None  # of its experts, if they are offloaded
 
     def buffers(self, layer: "Layer") -> tuple[Tensor, Tensor]:
         rows = self.batch.rows.shape[0]
@@ -160,8 +162,8 @@ class Mixture(Layer):
         program, batch, residual, eps = step.program, step.batch, step.residual, self.eps
         logits = step.inner.view((batch.rows.shape[0], super().inner_width), np.float32)
         ops.linear(program, residual.normed, self.project, logits, eps=eps)
-        experts = self.routed, self.shared
-        ops.experts(program, batch, logits, *experts, residual, next_norm, chosen=self.chosen, eps=eps, uses=step.uses)
+        operands = program, batch, logits, self.routed, self.shared, residual, next_norm
+        ops.experts(*operands, chosen=self.chosen, eps=eps, uses=step.uses, whereabouts=step.whereabouts)
 
 
 @dataclass(frozen=True)

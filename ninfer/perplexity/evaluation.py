@@ -1,7 +1,7 @@
 """Loads each configuration in turn, and takes it through every window."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -96,7 +96,8 @@ def _loaded(
     )
     with open_device(options) as device:
         plan, workspace = load_model(device, source, options)
-        yield workspace, Setup.of(source, options, plan, device)
+        with closing(workspace):
+            yield workspace, Setup.of(source, options, plan, device)
 
 
 def _keep_rows(workspace: Workspace, streams: Sequence[Stream], kept: KeptReference) -> None:

@@ -43,9 +43,16 @@ class Reader:
             if (skipped := max(0, window.first_scored - 1 - first)) < rows:
                 normed = workspace.activations.residual.normed[skipped:rows]
                 hidden = Hidden(normed.values.download(), normed.squares.download())
+                self._check_experts()
                 if not all(np.isfinite(part).all() for part in hidden):  # or the clamped logits would look uniform
                     raise ModelError(NOT_FINITE)
                 yield hidden, tokens[first + skipped + 1 : first + rows + 1]
+
+    def _check_experts(self) -> None:
+        if offload := self._workspace.offload:
+            offload.check()
+            if loss := offload.loss(0):
+                raise loss
 
     def _admit(self, tokens: NDArray[np.int32]) -> None:
         lanes, lane = self._workspace.lanes, np.zeros((), LANE)

@@ -1,12 +1,12 @@
 """Takes rows from their sources into matrices, through the staging area and as many at once as that holds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..backend import ops
 from ..backend.memory import Tensor
-from ..backend.operands import INTERLEAVE_ROWS, Matrix, Packing, Slab
+from ..backend.operands import INTERLEAVE_ROWS, ExpertBank, Matrix, Packing, Slab
 from ..errors import ModelError
 from .matrices import Gathered, MatrixSource, Quantized, Run
 from .staging import Staging
@@ -53,6 +53,32 @@ class Part(NamedTuple):
     @property
     def weights(self) -> int:
         return self.run.rows * self.target.matrix.inputs
+
+
+def parts_of(runs: Iterable[Run], target: Target) -> Iterator[Part]:
+    first_row = 0
+    for run in runs:
+        yield Part(run, target, first_row)
+        first_row += run.rows
+
+
+class BankRuns(NamedTuple):
+    """A layer's routed experts, and the rows that fill them."""
+
+    bank: ExpertBank
+    gate_up: Sequence[Run]
+    down: Sequence[Run]
+
+    @property
+    def weights(self) -> int:
+        return len(self.bank) * sum(each.outputs * each.inputs for each in vars(self.bank.first).values())
+
+    def parts_in(self, memory: Tensor) -> Iterator[Part]:
+        """`memory` takes the place of the bank's own."""
+        bank = self.bank
+        for runs, matrix in ((self.gate_up, bank.first.gate_up), (self.down, bank.first.down)):
+            data = memory.view(matrix.data.shape, matrix.data.dtype, matrix.data.offset - bank.data.offset)
+            yield from parts_of(runs, Target(replace(matrix, data=data), runs is self.gate_up, bank.expert_bytes))
 
 
 def loads(parts: Iterable[Part], room: int) -> Iterator[list[Part]]:

@@ -3,7 +3,8 @@
 import copy
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
@@ -18,7 +19,7 @@ from ..backend.memory import Arena, Tensor
 from ..backend.operands import INTERLEAVE_ROWS, NVFP4_GROUP, Encoding, Expert, ExpertBank, Format, Matrix
 from ..errors import ModelError
 from .checkpoint import Checkpoint
-from .filling import Part, Target, fill, loads, prepared
+from .filling import BankRuns, Part, Target, fill, loads, parts_of, prepared
 from .matrices import NEVER_QUANTIZED, MatrixSource, Quantized, Run, Stacked
 from .read_ahead import ahead
 from .stored import Decoded, Recoded, Stored, common_encoding
@@ -42,11 +43,22 @@ class Tables:
 
 _AS_STORED = Tables()
 
+# Lends zeroed device memory for a layer's experts, and takes them from there once the work that is queued is done.
+Transit = Callable[[int], AbstractContextManager[Tensor]]
+
 
 class Loader:
     def __init__(
-        self, device: Device, checkpoint: Checkpoint, quantize: Format | None = None, tables: Tables = _AS_STORED
+        self,
+        device: Device,
+        checkpoint: Checkpoint,
+        quantize: Format | None = None,
+        tables: Tables = _AS_STORED,
+        *,
+        offloads: bool = False,
     ) -> None:
+        """If it `offloads`, banks of experts have shapes but no memory."""
+        self.offloads = offloads
         self.arena = Arena(device)
         self.host_arena = Arena(device, mapped=True)
         self.checkpoint = checkpoint
@@ -55,11 +67,12 @@ class Loader:
         self._tables = tables
         self._constants: list[tuple[Tensor, NDArray[np.float32]]] = []
         self._parts: list[Part] = []
+        self._offloaded: list[BankRuns] = []
 
     def reading(self, checkpoint: Checkpoint, quantize: Format | None) -> Self:
         """A loader for a drafter. What it places is counted, allocated and filled with this one's."""
         other = copy.copy(self)
-        other.checkpoint, other._quantize = checkpoint, quantize
+        other.checkpoint, other._quantize, other.offloads = checkpoint, quantize, False
         return other
 
     def reserve(self, kind: Encoding | Format, outputs: int, inputs: int) -> Matrix:
@@ -135,26 +148,39 @@ class Loader:
         else:
             gate_up, down = self._mlp_runs([f"{module}.{index}" for index in range(count)], width, hidden)
         gate_up, down = self._as_bank(module, "gate and up", gate_up), self._as_bank(module, "down", down)
-        bank = ExpertBank.reserve(self.arena, count, gate_up[0].source.encoding, down[0].source.encoding, hidden, width)
-        for runs, matrix in ((gate_up, bank.first.gate_up), (down, bank.first.down)):
-            self.bytes_by_format[matrix.format] += count * matrix.data.nbytes
-            self._place(runs, Target(matrix, interleaved=runs is gate_up, stride=bank.expert_bytes))
+        arena = Arena(self.arena.device) if self.offloads else self.arena
+        bank = ExpertBank.reserve(arena, count, gate_up[0].source.encoding, down[0].source.encoding, hidden, width)
+        runs = BankRuns(bank, gate_up, down)
+        if self.offloads:
+            self._offloaded.append(runs)
+        else:
+            self._parts += runs.parts_in(bank.data)
+            for matrix in (bank.first.gate_up, bank.first.down):
+                self.bytes_by_format[matrix.format] += count * matrix.data.nbytes
         return bank
 
-    def load(self, staging: Tensor) -> None:
+    def load(self, staging: Tensor, transit: Transit | None = None) -> None:
         """Allocates and fills everything, through `staging`, and lets go of the checkpoint's files."""
         self.arena.commit()
         if self.host_arena.nbytes:
             self.host_arena.commit()
         for tensor, values in self._constants:
             tensor.upload(values)
-        total = sum(part.weights for part in self._parts)
+        total = sum(part.weights for part in self._parts) + sum(runs.weights for runs in self._offloaded)
         with tqdm(desc="Loading", total=total, unit=" weights", unit_scale=True, leave=False, disable=None) as bar:
-            for load in ahead(prepared, loads(self._parts, min(staging.nbytes, STAGING_BYTES))):
-                fill(load, staging)
-                bar.update(sum(part.weights for part in load))
+
+            def fill_all(parts: Iterable[Part]) -> None:
+                for load in ahead(prepared, loads(parts, min(staging.nbytes, STAGING_BYTES))):
+                    fill(load, staging)
+                    bar.update(sum(part.weights for part in load))
+
+            fill_all(self._parts)
+            for layer, runs in enumerate(self._offloaded):
+                assert transit, "offloaded experts need somewhere to go"
+                with transit(layer) as memory:
+                    fill_all(runs.parts_in(memory))
             self.arena.device.synchronize()
-        del self._constants, self._parts, self.checkpoint
+        del self._constants, self._parts, self._offloaded, self.checkpoint
 
     def _find(self, module: str, outputs: int, inputs: int) -> Stacked:
         if inputs % NVFP4_GROUP:
@@ -198,10 +224,7 @@ class Loader:
         return matrix
 
     def _place(self, runs: Sequence[Run], target: Target) -> None:
-        first_row = 0
-        for run in runs:
-            self._parts.append(Part(run, target, first_row))
-            first_row += run.rows
+        self._parts += parts_of(runs, target)
 
 
 def _shrunk(run: Run, format: Format | None) -> Run:
