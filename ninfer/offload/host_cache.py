@@ -18,11 +18,13 @@ class HostCache:
         self._expert_in = np.full(slots, ABSENT)
         self._holds = np.zeros(slots, np.int32)
         self._worth = np.zeros(layers * expert_count, np.float32)
+        self._use_worth = 1.0
         self._spread = spread_over_layers(layers, expert_count)
 
     def advise(self, scores: NDArray[np.float32], on_device: NDArray[np.bool_]) -> None:
         # What the device holds is not asked for, and the better it scores the longer that stays so.
         self._worth = np.where(on_device, -1 - scores, scores)
+        self._use_worth = float(scores.mean()) / 2 or 1.0  # too little for a sweep of pleas to displace the popular
 
     def worthiest(self) -> NDArray[np.bool_]:
         """For each expert, whether it belongs in a cache that starts now."""
@@ -32,7 +34,7 @@ class HostCache:
 
     def make_room(self, count: int, in_use: Numbers) -> Numbers:
         """Drops enough experts for `count` more, and returns them."""
-        self._worth[in_use] = np.maximum(self._worth[in_use], 0) + 1  # until the next advice counts this use
+        self._worth[in_use] = np.maximum(self._worth[in_use], 0) + self._use_worth  # until advice counts it
         is_listed = self.slot_of != ABSENT
         excess = np.count_nonzero(is_listed) + count - self.room
         is_listed[in_use] = False

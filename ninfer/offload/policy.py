@@ -8,8 +8,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .forecast import Forecast
+
 Numbers = NDArray[np.int64]
 ABSENT = -1
+
+# A swap moves as many bytes as a miss. So a newcomer must be better by a factor, which noise seldom is, and by enough
+# uses for each token to repay that soon.
+_SWAP_FACTOR, _SWAP_MARGIN = 1.25, 1 / 128
+_EXCHANGE_FACTOR, _EXCHANGE_MARGIN = 2.0, 1 / 32  # leaving a window takes two copies, and saves no miss yet
 
 
 class Swaps(NamedTuple):
@@ -35,11 +42,15 @@ class CachePolicy:
         first = spread_over_layers(layers, expert_count)[:slots]
         self.expert_in = np.full(slots, ABSENT)  # by slot
         self.slot_of = np.full(layers * expert_count, ABSENT)  # by number
-        self.scores = np.zeros(layers * expert_count, np.float32)
         self.expert_in[: len(first)], self.slot_of[first] = first, np.arange(len(first))
         self._lasting = slots - window_slots
         self._usable = slots
-        self._uses_in_a_token = layers * chosen
+        self._forecast = Forecast(layers, expert_count, chosen)
+
+    @property
+    def scores(self) -> NDArray[np.float32]:
+        """The uses that each expert is expected to have for each token."""
+        return self._forecast.rates
 
     @property
     def on_device(self) -> NDArray[np.bool_]:
@@ -48,18 +59,26 @@ class CachePolicy:
 
     def observe(self, counts: ArrayLike) -> None:
         """How many rows chose each expert since the last call, from decoding and prefill alike."""
-        uses = np.asarray(counts, np.float32).reshape(-1)
-        self.scores *= 0.5 ** (uses.sum() / self._uses_in_a_token / 128)
-        self.scores += uses
+        self._forecast.observe(counts)
 
     def propose(self, limit: int) -> Swaps:
         """At most `limit` swaps, which count as made from now on."""
-        held, absent = self.expert_in[: self._usable], np.flatnonzero(self.slot_of == ABSENT)
-        worth = np.where(held == ABSENT, -np.inf, self.scores[held])
-        limit = min(limit, len(held), len(absent))
-        slots, experts = np.argsort(worth)[:limit], absent[np.argsort(-self.scores[absent])[:limit]]
-        pays = self.scores[experts] > worth[slots] + 2
-        slots, experts = slots[pays], experts[pays]
+        scores, held = self.scores, self.expert_in[: self._usable]
+        worth = np.where(held == ABSENT, -np.inf, scores[held])
+        absent = np.flatnonzero(self.slot_of == ABSENT)
+        best, slots = _pair(scores[absent], worth * _SWAP_FACTOR + _SWAP_MARGIN, limit)
+        slots = slots[np.argsort(slots >= self._lasting, kind="stable")]  # the best newcomers avoid the windows
+        experts = absent[best]
+
+        if self._usable > self._lasting:  # experts that have risen in a window trade places with the least useful
+            worth[slots] = np.nan
+            bars = worth[: self._lasting] * _EXCHANGE_FACTOR + _EXCHANGE_MARGIN
+            bars[~np.isfinite(bars)] = np.inf  # taken just now, or empty
+            risen, fallen = _pair(worth[self._lasting :], bars, (limit - len(slots)) // 2)
+            risen += self._lasting
+            experts = np.concatenate([experts, held[risen], held[fallen]])
+            slots = np.concatenate([slots, fallen, risen])
+
         victims = self.expert_in[slots]
         self.vacate(slots)
         self.expert_in[slots], self.slot_of[experts] = experts, slots
@@ -68,8 +87,8 @@ class CachePolicy:
     def vacate(self, slots: ArrayLike) -> Numbers:
         """Empties slots, as when their copies failed, and returns the experts that were in them."""
         indices = np.asarray(slots, np.int64)
-        experts: Numbers = self.expert_in[indices]
-        experts = experts[experts != ABSENT]
+        held = self.expert_in[indices]
+        experts: Numbers = held[held != ABSENT]
         self.slot_of[experts] = self.expert_in[indices] = ABSENT
         return experts
 
@@ -80,3 +99,19 @@ class CachePolicy:
 
     def restore_windows(self) -> None:
         self._usable = len(self.expert_in)
+
+
+def _pair(offers: NDArray[np.floating], bars: NDArray[np.floating], limit: int) -> tuple[Numbers, Numbers]:
+    """The highest offers with the lowest bars, by index and in that order, as long as each offer clears its bar."""
+    high = np.flatnonzero(offers > bars.min(initial=np.inf))
+    low = np.flatnonzero(bars < offers[high].max(initial=-np.inf))
+    count = min(limit, len(high), len(low))
+    high, low = high[_least(-offers[high], count)], low[_least(bars[low], count)]
+    clears = offers[high] > bars[low]
+    return high[clears], low[clears]
+
+
+def _least(values: NDArray[np.floating], count: int) -> Numbers:
+    """Their indices, in order."""
+    some = np.argpartition(values, count - 1)[:count] if count > 0 else np.arange(0)
+    return some[np.argsort(values[some], kind="stable")]

@@ -207,6 +207,15 @@ def test_a_sweep_reads_only_what_is_absent_and_displaces_nothing(load):
     assert store.file.bytes_read == (homes == 0).sum(axis=1) @ [8192, 8192, 4096, 8192, 8192, 8192]
 
 
+def test_a_sweep_of_pleas_leaves_the_popular_experts(load):
+    store = load(24)
+    pleader, popular = Pleader(store), {0, 8, 16, 24, 32, 40}
+    store.advise(np.where(flags(popular), 0.9, 0.1).astype(np.float32), flags([]))
+    for layer in range(len(SIZES)):
+        pleader.plead(layer, list(range(1, COUNT)))
+    assert popular <= at_home(store)
+
+
 def test_a_loan_stays_put_while_pleas_take_its_homes_and_never_holds_them_up(load):
     store = load(16)
     pleader, numbers = Pleader(store), sorted(at_home(store))
