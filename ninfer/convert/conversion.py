@@ -19,6 +19,7 @@ from ..backend.memory import BF16
 from ..backend.operands import INTEGER_GROUPS, Encoding, Format
 from ..errors import ModelError
 from ..models.config import Config
+from ..models.vision_config import VisionConfig
 from ..weights.files import map_tensors
 from ..weights.matrices import NEVER_QUANTIZED, Stacked
 from ..weights.source import Source
@@ -36,6 +37,7 @@ log = logging.getLogger("ninfer")
 SHARD_BYTES = 4 << 30
 USUAL_GROUPS = {Format.INT4: 64, Format.INT8: 128}
 _HEAD = "lm_head"
+_TOWER = "visual."
 _LEFT_ALONE = ("re:^mtp.*", r"re:.*visual\..*")
 _FUSED = re.compile(r"\.(?:([qkv]_proj)|(gate_proj|up_proj)|(in_proj_qkv|in_proj_z))$")
 _FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -56,8 +58,10 @@ class Recipe:
 def convert(source: Source, recipe: Recipe, folder: Path, device: Device) -> int:
     """Returns the size of the weights."""
     found = survey(source, device)
-    matrices = _matrices(found, recipe, Rounder(device, search=recipe.search))
-    shards = Shards([*matrices, *_small_tensors(found), *_other_tensors(source, found)], recipe.shard_bytes)
+    rounder = Rounder(device, search=recipe.search)
+    matrices = _matrices(found, recipe, rounder)
+    others = [*_small_tensors(found), *_tower(source, found, rounder), *_other_tensors(source, found)]
+    shards = Shards([*matrices, *others], recipe.shard_bytes)
     if drafters := source.drafters():
         log.info(
             "The checkpoint has no place for %s; --draft-model %s still finds that", ", ".join(drafters), source.path
@@ -74,7 +78,7 @@ def convert(source: Source, recipe: Recipe, folder: Path, device: Device) -> int
 
 
 def _matrices(found: Survey, recipe: Recipe, rounder: Rounder) -> list[Encoded]:
-    matrices = dict(_by_expert(found))
+    matrices = {module: matrix for module, matrix in _by_expert(found) if _TOWER not in module}
     embedding = next(module for module in matrices if module.endswith("embed_tokens"))
     tables = {embedding: recipe.embedding or _nearest(matrices[embedding][0])}
     if _HEAD in matrices:
@@ -136,8 +140,19 @@ def _small_tensors(found: Survey) -> Iterator[Item]:
         yield _copied(name, values.astype(BF16) if exact else values)
 
 
+def _tower(source: Source, found: Survey, rounder: Rounder) -> Iterator[Item]:
+    """The vision tower's matrices, in BF16."""
+    for module, (matrix, inputs) in found.matrices.items():
+        if _TOWER in module:
+            shape: tuple[int, ...] = matrix.rows, inputs
+            if module.endswith("patch_embed.proj"):
+                patching = VisionConfig.of(source).patching
+                shape = matrix.rows, 3, patching.frames, patching.size, patching.size
+            yield Copied(f"{module}.weight", Outline(BF16, shape), Weights(module, matrix, inputs, rounder).whole)
+
+
 def _other_tensors(source: Source, found: Survey) -> Iterator[Item]:
-    """What the engine did not ask for, such as a vision tower."""
+    """What the engine did not ask for, such as a vision tower that it cannot run."""
     tensors = map_tensors(source.folder) if source.folder else {}
     shapes = source.tensor_shapes()
     for module, names in modules_of(shapes).items():

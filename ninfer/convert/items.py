@@ -59,6 +59,9 @@ class Weights:
                 raise ModelError(f"{self.module} has a weight that is not a finite number")
             yield rows
 
+    def whole(self) -> NDArray[Any]:
+        return np.concatenate(list(self.slabs()))
+
     @cached_property
     def peak(self) -> float:
         return max(float(row_peaks(rows).max()) for rows in self.slabs())

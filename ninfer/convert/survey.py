@@ -1,11 +1,13 @@
 """Learns a model's parameters by watching the engine lay it out, which also checks every shape against the config."""
 
+from contextlib import suppress
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backend.device import Device
 from ..errors import ModelError
-from ..models import mtp
+from ..models import mtp, vision
 from ..models.architectures import builder_for
 from ..models.config import Config
 from ..models.formats import UNQUANTIZED
@@ -50,4 +52,9 @@ def survey(source: Source, device: Device) -> Survey:
     model = build(config, loader, UNQUANTIZED)
     if mtp.has_mtp(config, loader):
         mtp.build(config, loader, model, None)
+    with suppress(ModelError):  # a tower that NInfer cannot run is no reason to refuse the rest
+        tower = Survey(found.checkpoint)
+        vision.build(source, loader.reading(tower, None))
+        found.arrays |= tower.arrays
+        found.matrices |= tower.matrices
     return found

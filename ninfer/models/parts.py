@@ -21,8 +21,16 @@ _HEAD_SIZES = (64, 128, 256)
 
 class Parts:
     def __init__(
-        self, config: Config, loader: Loader, formats: StateFormats, *, root: str = "model", zero_centred: bool = False
+        self,
+        config: Config,
+        loader: Loader,
+        formats: StateFormats,
+        *,
+        root: str = "model",
+        zero_centred: bool = False,
+        axis_pairs: tuple[int, int] = (0, 0),
     ) -> None:
+        """Without `axis_pairs` for the height and the width, positions are token indices even in a picture."""
         config.choice("hidden_act", "silu", "swish")
         for key in ("attention_bias", "mlp_bias"):
             config.choice(key, False)
@@ -34,6 +42,7 @@ class Parts:
         self.depth = config.size("num_hidden_layers")
         self._root = root
         self._norm_offset = float(zero_centred)
+        self._height_pairs, self._width_pairs = axis_pairs
 
     def norm(self, module: str, width: int) -> Tensor:
         return self.loader.constant(self.loader.checkpoint.array(f"{module}.weight", (width,)) + self._norm_offset)
@@ -64,6 +73,8 @@ class Parts:
             key_norm=self.norm(f"{module}.k_norm", size) if head_norms else None,
             eps=self.eps,
             rotary_scale=self._rope.scale,
+            height_pairs=self._height_pairs,
+            width_pairs=self._width_pairs,
             key_format=self.formats.keys,
             value_format=self.formats.values,
         )

@@ -11,6 +11,7 @@ from .decoder import Decoder
 from .formats import UNQUANTIZED, StateFormats
 from .layers import DeltaNet
 from .parts import LayerBuilder, Parts
+from .rope import axis_pairs
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
 
@@ -23,8 +24,8 @@ def parts_of(config: Config, loader: Loader, formats: StateFormats) -> Parts:
     config.choice("linear_key_head_dim", DELTA_HEAD_SIZE)
     config.choice("linear_value_head_dim", DELTA_HEAD_SIZE)
 
-    multimodal = "model.language_model.embed_tokens" in loader.checkpoint
-    return Parts(config, loader, formats, root="model.language_model" if multimodal else "model", zero_centred=True)
+    root = "model.language_model" if "model.language_model.embed_tokens" in loader.checkpoint else "model"
+    return Parts(config, loader, formats, root=root, zero_centred=True, axis_pairs=axis_pairs(config, [11, 11, 10]))
 
 
 def build(config: Config, loader: Loader, formats: StateFormats = UNQUANTIZED) -> Decoder:

@@ -1,5 +1,6 @@
 """Rotary position embeddings. Every kind that is supported comes down to a table of frequencies and a scale."""
 
+import json
 import math
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from ..errors import ModelError, RequestError
 from .config import Config
 
 _MOST_POSITIONS = 1 << 24  # angles are made from FP32 positions, which run together beyond this
+_MOST_PAIRS = 128
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,16 @@ def rope_of(config: Config, head_size: int) -> Rope:
     return Rope(frequencies.astype(np.float32), _yarn_scale(rope) if kind == "yarn" else 1.0)
 
 
+def axis_pairs(config: Config, usual_section: list[int]) -> tuple[int, int]:
+    """How many pairs turn with a picture's height, and with its width. They take turns with the time's."""
+    section = _settings(config)[0].get("mrope_section", usual_section)
+    counts = section if isinstance(section, list) else []
+    if len(counts) != 3 or not all(type(count) is int and 0 < count <= _MOST_PAIRS for count in counts):
+        wanted = f"three integers from 1 to {_MOST_PAIRS}"
+        raise ModelError(f"config.json: mrope_section must list {wanted}, not {json.dumps(section)}")
+    return counts[1], counts[2]
+
+
 def max_positions(config: Config) -> int:
     rope, kind = _settings(config)
     # Configs with YaRN give either the original length or the stretched one as their limit.
@@ -56,7 +68,7 @@ def with_yarn(config: Config, factor: float) -> Config:
         raise RequestError(f"--yarn-factor cannot be combined with this model's {kind} RoPE scaling", "yarn_factor")
     original = _original_positions(rope) if kind == "yarn" else config.size("max_position_embeddings")
     yarn = {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": original}
-    unscaled = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor")}
+    unscaled = {key: rope.get(key) for key in ("rope_theta", "partial_rotary_factor", "mrope_section")}
     return config.replacing(rope_parameters=unscaled | yarn, rope_scaling=None, max_position_embeddings=original)
 
 

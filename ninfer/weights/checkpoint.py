@@ -21,7 +21,10 @@ class Checkpoint(Protocol):
         """A small tensor, by its full name."""
 
     def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource | Stacked:
-        """With its rows in the order that Hugging Face checkpoints have them. Fused experts count as one matrix."""
+        """With its rows in the order that Hugging Face checkpoints have them. Fused experts count as one matrix.
+
+        A bias must have been read first, as an `array`. Otherwise it would be lost, so the matrix may be refused.
+        """
 
 
 class StoredCheckpoint:
@@ -41,6 +44,8 @@ class StoredCheckpoint:
         values = checked_tensor(self._tensors, name, FLOATS, shape).astype(np.float32)
         if not np.isfinite(values).all():
             raise ModelError(f"{name} has a value that is not a finite number")
+        if name.endswith(".bias"):
+            self._modules[name.removesuffix(".bias")].discard("bias")
         return values
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Stored:

@@ -13,6 +13,21 @@ from ..errors import ModelError
 from .matrices import NEVER_QUANTIZED, MatrixSource, Noise, Quantized, Run, Stacked
 
 
+class TowerShape(NamedTuple):
+    """The fields are keys of a vision_config."""
+
+    depth: int
+    hidden_size: int
+    num_heads: int
+    intermediate_size: int
+
+
+_TINY_TOWER = TowerShape(2, 144, 2, 208)
+_SMALL_TOWER = TowerShape(12, 768, 12, 3072)
+_MEDIUM_TOWER = TowerShape(24, 1024, 16, 4096)
+_LARGE_TOWER = TowerShape(27, 1152, 16, 4304)
+
+
 class Shape(NamedTuple):
     hidden: int
     layers: int
@@ -22,16 +37,17 @@ class Shape(NamedTuple):
     mlp: int  # or each expert's width
     tied: bool
     experts: int = 0
+    tower: TowerShape = _LARGE_TOWER
 
 
 _27B = Shape(5120, 64, 24, 4, 48, 17408, tied=False)
 _35B = Shape(2048, 40, 16, 2, 32, 512, tied=False, experts=256)
 SHAPES = {
-    "tiny": Shape(64, 4, 2, 1, 16, 256, tied=False),  # no published model: for trying things out
-    "tiny-moe": Shape(64, 4, 2, 1, 16, 32, tied=False, experts=32),
-    "qwen3.5-0.8b": Shape(1024, 24, 8, 2, 16, 3584, tied=True),
-    "qwen3.5-2b": Shape(2048, 24, 8, 2, 16, 6144, tied=True),
-    "qwen3.5-4b": Shape(2560, 32, 16, 4, 32, 9216, tied=True),
+    "tiny": Shape(64, 4, 2, 1, 16, 256, tied=False, tower=_TINY_TOWER),  # no published model: for trying things out
+    "tiny-moe": Shape(64, 4, 2, 1, 16, 32, tied=False, experts=32, tower=_TINY_TOWER),
+    "qwen3.5-0.8b": Shape(1024, 24, 8, 2, 16, 3584, tied=True, tower=_SMALL_TOWER),
+    "qwen3.5-2b": Shape(2048, 24, 8, 2, 16, 6144, tied=True, tower=_MEDIUM_TOWER),
+    "qwen3.5-4b": Shape(2560, 32, 16, 4, 32, 9216, tied=True, tower=_MEDIUM_TOWER),
     "qwen3.5-9b": Shape(4096, 32, 16, 4, 32, 12288, tied=False),
     "qwen3.5-27b": _27B,
     "qwen3.6-27b": _27B,
@@ -54,6 +70,7 @@ _Q8 = Encoding(Format.INT8, 32)
 _HEAD_SIZE = 256
 _DELTA_KEY_HEADS = 16
 _CHOSEN_EXPERTS = 8
+_PLAIN_NORMS = re.compile(r"(linear_attn\.norm|\.visual\..*norm\d?)\.weight$")  # the others are zero-centred
 # Random layers add much the same to every token. Unless the embedding outweighs that, all choose the same few experts.
 _ROUTING_EMBEDDING_DEVIATION = 32.0
 
@@ -96,7 +113,14 @@ class RandomCheckpoint:
             "rms_norm_eps": 1e-6,
             "rope_parameters": {"rope_type": "default", "rope_theta": 10_000_000, "partial_rotary_factor": 0.25},
         }
-        return {"model_type": family, "tie_word_embeddings": shape.tied, "text_config": text}
+        vision = shape.tower._asdict() | {
+            "out_hidden_size": shape.hidden,
+            "patch_size": 16,
+            "temporal_patch_size": 2,
+            "spatial_merge_size": 2,
+            "num_position_embeddings": 2304,
+        }
+        return {"model_type": family, "tie_word_embeddings": shape.tied, "text_config": text, "vision_config": vision}
 
     def __contains__(self, module: str) -> bool:
         return True
@@ -107,13 +131,15 @@ class RandomCheckpoint:
             return noise * np.float32(0.5)
         if name.endswith("dt_bias"):
             return noise - np.float32(3)  # memories of tens of tokens
-        centre = name.endswith("linear_attn.norm.weight")  # the one norm that is not zero-centred
+        centre = bool(_PLAIN_NORMS.search(name))
         return noise * np.float32(0.1) + np.float32(centre)
 
     def matrix(self, module: str, outputs: int, inputs: int) -> MatrixSource | Stacked:
         noise = noise_matrix(module, inputs)
         if module.endswith(NEVER_QUANTIZED):
             return noise
+        if ".visual." in module:  # only artifacts quantize their towers
+            return Quantized(noise, _as_in_the_artifacts_tower(module)) if self.format == "q4q5" else noise
         if self.shape.experts and module.endswith("embed_tokens"):
             noise = replace(noise, deviation=_ROUTING_EMBEDDING_DEVIATION)
         if self.format == "q4q5" and self.shape.experts:
@@ -161,6 +187,12 @@ def _as_in_the_35b_artifact(module: str) -> Encoding:
     if module.endswith("gate_up_proj"):
         return _Q4
     return _Q6 if re.search(r"layers\.(34|38|39)\.", module) else _Q5
+
+
+def _as_in_the_artifacts_tower(module: str) -> Encoding:
+    if ".blocks." in module:
+        return _Q4 if module.endswith(("qkv", "linear_fc1")) else _Q5
+    return _Q8 if ".merger." in module else _Q6
 
 
 def noise_array(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:

@@ -100,6 +100,8 @@ class Module:
         codes = checked_tensor(self.tensors, name, FLOATS)
         if name == self.name and codes.ndim == 3 and codes.shape[2] == self.inputs:
             codes = codes.reshape(-1, self.inputs) if codes.size == self.outputs * self.inputs else codes
+        if codes.ndim == 5 and codes.shape[1] == 3 and math.prod(codes.shape[1:]) == self.inputs:
+            codes = codes.reshape(-1, self.inputs)  # a Conv3d over patches of pixels that do not overlap
         checked_tensor({name: codes}, name, FLOATS, (self.outputs, self.inputs))
         return Stored(Format.BF16, codes, self._ones())
 

@@ -70,16 +70,18 @@ class Source:
 
     def fingerprint(self) -> bytes:
         """32 bytes that change with the config or any tensor. Reads at most 512 MiB, but may download the weights."""
+        config = self.config
         if self.artifact:
             weights = describe_files([path for path in self.artifact.paths if os.path.isfile(path)])
         elif self.path is None:
             weights = [self.name]  # noise follows from the names of the tensors, and this gives its format
+            config = {key: value for key, value in config.items() if key != "vision_config"}  # and its tower
         else:
             paths = [self.path / shard for shard in shard_names(self.path)]
             if not all(path.exists() for path in paths):
                 self.open_checkpoint()
             weights = describe_files(paths)
-        return hashlib.sha256(json.dumps([self.config, weights], sort_keys=True).encode()).digest()
+        return hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).digest()
 
 
 def open_source(model: str) -> Source:

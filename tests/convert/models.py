@@ -76,7 +76,7 @@ def edited(model, folder, edit):
 
 
 def decoded(model, shapes):
-    """What NInfer takes these modules' matrices to be. It reads none of a vision tower yet."""
+    """What NInfer takes these modules' matrices to be. A vision tower stays in BF16, so it is left out."""
     shapes = {module: shape for module, shape in shapes.items() if ".visual." not in module}
     checkpoint = open_source(str(model)).open_checkpoint()
     matrices = {module: Stacked.of(checkpoint.matrix(module, *shape), shape[0]) for module, shape in shapes.items()}
