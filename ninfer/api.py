@@ -3,14 +3,18 @@
 import os
 from collections.abc import AsyncGenerator, Generator, Sequence
 from contextlib import aclosing, closing
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 from .chat.reply import Delta, Reply
 from .chat.request import ChatOptions, ChatRequest, Constraint, ConstraintKind, Message, Tool, ToolChoice
 from .chat.service import ChatService
+from .chat.vision import VisionOptions
 from .engine.options import EngineOptions
 from .errors import RequestError
+
+_MEDIA_FLAGS = [field.name for field in fields(VisionOptions) if field.name != "any_path"]
 
 
 class Engine:
@@ -18,13 +22,18 @@ class Engine:
 
     `model` is a Hugging Face folder, a `.ninfer` file, a hub id or `random:SHAPE[:FORMAT]`. `options` are the commands'
     engine flags in snake case, such as `device="cpu"` or `kv_dtype="fp8"`, with sizes in bytes and times in seconds.
+    With `vision=True`, so are those for media, such as `image_max_tokens`.
     """
 
     def __init__(
         self, model: str | os.PathLike[str], *, chat_template: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
         template = None if chat_template is None else Path(chat_template)
-        self._service = ChatService(os.fspath(model), EngineOptions(**options), template=template)
+        media = {name: value for name in _MEDIA_FLAGS if (value := options.pop(name, None)) is not None}
+        if media and not options.get("vision"):
+            raise RequestError(f"{min(media)} needs vision=True", min(media))
+        engine, vision = EngineOptions(**options), VisionOptions(**media)
+        self._service = ChatService(os.fspath(model), engine, template=template, vision=vision)
 
     @property
     def max_context(self) -> int:
@@ -34,7 +43,9 @@ class Engine:
     def chat(self, messages: str | Sequence[Message], *, tools: Sequence[Tool] | None = None, **options: Any) -> Reply:
         """Wait for the whole reply.
 
-        `messages` and `tools` have OpenAI's shape, and a string is one user message. `options` are:
+        `messages` and `tools` have OpenAI's shape, and a string is one user message. A part may also be
+        `{"type": "image", "image": SOURCE}`, or the same for "video", with a path, a URL, bytes or a Pillow image.
+        `options` are:
 
         - limits: `max_tokens`, `min_tokens`, `stop`, `ignore_eos`, `priority`
         - sampling: `temperature`, `top_k`, `top_p`, `min_p`, `presence_penalty`, `frequency_penalty`,

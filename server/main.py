@@ -63,7 +63,7 @@ def _reserve_connections(wanted: int) -> int:
 def run(args: argparse.Namespace, on_ready: Callable[[Context, int], None] | None = None) -> None:
     """Serves until SIGTERM, and then closes the engine. `on_ready` is also told the port, and must not block."""
     # The port comes first, so that a taken one is not discovered after minutes of loading.
-    with _listen(args.host, args.port) as listener, closing(open_service(args)) as service:
+    with _listen(args.host, args.port) as listener, closing(open_service(args, for_strangers=True)) as service:
         service.warm_up()
         context = Context(
             service,

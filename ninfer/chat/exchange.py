@@ -1,9 +1,10 @@
 """One request's course through the engine: what to run, and whether to run again. It does no I/O."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from ..engine.request import TokenRequest, Update
+from ..engine.request import MediaItem, TokenRequest, Update
 from ..errors import RequestError
 from .defaults import ModelDefaults
 from .grammar import TurnGuide, Wishes
@@ -27,6 +28,7 @@ class Exchange:
         defaults: ModelDefaults,
         call_format: CallFormat | None,
         max_context: int,
+        media: Sequence[MediaItem] = (),
     ) -> None:
         options = request.options
         self._tokenizer = tokenizer
@@ -52,6 +54,7 @@ class Exchange:
             cache_salt=options.cache_salt or "",
             boundaries=prompt.boundaries,
             hints=prompt.hints,
+            media=media,
         )
         self.wishes = Wishes(
             constraint=request.constraint,
@@ -79,9 +82,13 @@ class Exchange:
         self.running, self._guide = True, guide
         return replace(self._run, guide=guide)
 
-    def opening(self) -> list[Delta]:
-        """What to send once a run has been accepted."""
-        return [] if self._parser.output_ids else [Delta(prompt_tokens=len(self._prompt.ids))]
+    @property
+    def has_output(self) -> bool:
+        return bool(self._parser.output_ids)
+
+    def opening(self) -> Delta:
+        """What to send once the first run has been accepted."""
+        return Delta(prompt_tokens=len(self._prompt.ids))
 
     def feed(self, update: Update) -> list[Delta]:
         deltas = self._parser.feed(update)

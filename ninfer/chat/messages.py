@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from ..errors import RequestError
 from .calls.loose_json import mended
 from .memo import Memo
+from .placeholders import NUMBER, marker
 from .request import Message, Tool
 from .schema import ArgumentTypes, argument_types
 from .tokenizer import Tokenizer
@@ -22,19 +23,13 @@ T = TypeVar("T")
 
 MAX_DEPTH = 100
 _KEPT_BYTES_PER_BYTE = 8  # of a marshalled value: itself, and a copy in Python's objects
-_ROLES = {
+ROLES = {
     "system": "system",
     "developer": "system",
     "user": "user",
     "assistant": "assistant",
     "tool": "tool",
     "function": "tool",
-}
-_MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    **dict.fromkeys(("file", "input_file", "document"), "file"),
 }
 _NOT_SHOWN = ("defer_loading", "input_grammar")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -66,22 +61,15 @@ class Cleaner:
     def messages(self, value: object, field: str = "messages") -> list[Message]:
         if not isinstance(value, list | tuple) or not value:
             raise _must_be(field, "a list of at least one message")
-        items = _objects(value, field)
         # Equal messages must still be distinct objects, since that is how they are followed into the prompt.
-        messages: list[Message] = [{**self._remembered(self._message, *item)} for item in items]
-        turns = [index for index, message in enumerate(messages) if message["role"] != "system"]
-        # Some clients pass on a tool's image in a user message, right after the tool's result.
-        roles = [messages[index]["role"] for index in turns[-2:]]
-        if roles[-1:] == ["user"] and roles != ["tool", "user"]:
-            _refuse_media(*items[turns[-1]])
-        return messages
+        return [{**self._remembered(self._message, *item)} for item in _objects(value, field)]
 
     def head(self, message: Message, parts: int) -> str | None:
         """The content of the first parts of a message that `messages` has taken, if it has further parts."""
         content = message.get("content")
         if not isinstance(content, list | tuple) or parts >= len(content):
             return None
-        if _ROLES[message["role"]] == "tool" and not _is_text_or_parts(content):
+        if ROLES[message["role"]] == "tool" and not is_text_or_parts(content):
             return None
         first = {"role": message["role"], "content": content[:parts]}
         return str(self._remembered(self._message, first, "messages")["content"])
@@ -113,15 +101,15 @@ class Cleaner:
 
     def _message(self, message: Message, field: str) -> Message:
         role = message.get("role")
-        if not isinstance(role, str) or role not in _ROLES:
-            raise _must_be(f"{field}.role", f"one of {', '.join(_ROLES)}")
+        if not isinstance(role, str) or role not in ROLES:
+            raise _must_be(f"{field}.role", f"one of {', '.join(ROLES)}")
         if role == "assistant":
             return self._assistant(message, field)
         content = message.get("content")
-        if _ROLES[role] == "tool" and not _is_text_or_parts(content):
+        if ROLES[role] == "tool" and not is_text_or_parts(content):
             content = json.dumps(self._json(content, f"{field}.content", escape=False), ensure_ascii=False)
         text = self._content(content, f"{field}.content")
-        return {"role": _ROLES[role], "content": text, **self._optional(message, field, "name", "tool_call_id")}
+        return {"role": ROLES[role], "content": text, **self._optional(message, field, "name", "tool_call_id")}
 
     def _assistant(self, message: Message, field: str) -> Message:
         """The model wrote this text, so its tags go back in as the tokens that they came out as."""
@@ -147,6 +135,8 @@ class Cleaner:
             return self._text(part, field, markup=markup)
         if not isinstance(part, Mapping):
             raise _must_be(field, "an object")
+        if NUMBER in part:
+            return marker(part[NUMBER])
         kind = str(part.get("type"))
         if kind == "tool_reference" and (name := self._text(part.get("tool_name"), f"{field}.tool_name")):
             self._read_tools = True
@@ -155,7 +145,7 @@ class Cleaner:
         if kind in ("text", "refusal") or isinstance(part.get(key), str):
             return "" if part.get(key) is None else self._text(part[key], f"{field}.{key}", markup=markup)
         # The model would learn to write a placeholder that it found in its own turns.
-        return "" if markup else f"[{_MEDIA.get(kind, 'content')} omitted: this model reads only text]"
+        return "" if markup else "[content omitted: this model cannot read it]"
 
     def _call(self, call: Mapping[str, Any], field: str) -> Mapping[str, Any]:
         function = call.get("function")
@@ -220,18 +210,9 @@ def _as_object(arguments: object) -> Mapping[str, Any]:
     return {} if arguments in (None, "", []) else {"input": arguments}
 
 
-def _is_text_or_parts(content: object) -> bool:
+def is_text_or_parts(content: object) -> bool:
     parts = content if isinstance(content, list | tuple) else [content]
     return content is None or all(isinstance(p, str) or (isinstance(p, Mapping) and "type" in p) for p in parts)
-
-
-def _refuse_media(message: Message, field: str) -> None:
-    """An answer about an image that the model never saw would mislead, and the user can still take this one back."""
-    content = message.get("content")
-    for index, part in enumerate(content if isinstance(content, list | tuple) else [content]):
-        if isinstance(part, Mapping) and (kind := _MEDIA.get(str(part.get("type")))):
-            code = "vision_disabled" if kind in ("image", "video") else "unsupported_value"
-            raise _must_be(f"{field}.content[{index}].type", f"text: {kind} input is not supported", code)
 
 
 def _objects(value: object, field: str) -> Sequence[tuple[Mapping[str, Any], str]]:
@@ -245,5 +226,5 @@ def _objects(value: object, field: str) -> Sequence[tuple[Mapping[str, Any], str
     return items
 
 
-def _must_be(field: str, expected: str, code: str | None = None) -> RequestError:
-    return RequestError(f"{field} must be {expected}", field, code)
+def _must_be(field: str, expected: str) -> RequestError:
+    return RequestError(f"{field} must be {expected}", field)

@@ -13,6 +13,7 @@ from .checkpoint import TextFiles, read_text_files
 from .history import arranged
 from .memo import Memo
 from .messages import Cleaner, well_formed
+from .placeholders import Expansion, Outline, Placement
 from .request import MAX_CACHE_HINTS, CacheHint, ChatRequest, Message, TextRequest
 from .schema import ArgumentTypes
 from .template import END_THINK, THINK, Template
@@ -37,10 +38,11 @@ class Prompt:
     tools: Mapping[str, ArgumentTypes] = field(default_factory=dict)  # empty if no call is to be looked for
     boundaries: Sequence[int] = ()  # where messages end; the last is where the generation prompt begins
     hints: Sequence[int] = ()  # where later requests are likely to branch
+    media: Sequence[Placement] = ()  # in the prompt's order
 
 
 class _Text(NamedTuple):
-    text: str
+    outline: Outline
     reasoning: Reasoning
     tools: Mapping[str, ArgumentTypes]
     starts: list[int]  # of the messages and the generation prompt
@@ -71,30 +73,37 @@ class Prompter:
         salt = request.options.cache_salt or ""
         if isinstance(request, TextRequest):
             if isinstance(request.prompt, str):
-                return Prompt(self._encode(request.prompt, (), salt, max_context, "prompt")[0], "closed")
-            ids = array("i", self._checked(request.prompt, "prompt"))
+                self._refuse_if_hopeless(request.prompt, max_context, "prompt")
+                ids = self._tokens.encode(request.prompt, (), salt)[0]
+            else:
+                ids = array("i", self._checked(request.prompt, "prompt"))
             _check_length(len(ids), max_context, "prompt")
             return Prompt(ids, "closed")
         text = self._render(request)
         self._check_choice(request)
-        places = sorted({*text.starts, *text.branches})
-        ids, positions = self._encode(text.text, places, salt, max_context, "messages")
+        outline = text.outline
+        self._refuse_if_hopeless(outline.text, max_context, "messages")
+        ids, position_of, expansion = self._encode(outline, {*text.starts, *text.branches}, salt)
+        _check_length(len(ids) + outline.extra_tokens, max_context, "messages")
         tools = text.tools if self.call_format and request.tool_choice.mode != "none" else {}
-        position_of = dict(zip(places, positions, strict=True))
         ends = {*text.starts[1:], *text.branches.intersection(text.starts)}
         boundaries, hints = (sorted({position_of[place] for place in some} - {0}) for some in (ends, text.branches))
-        return Prompt(ids, text.reasoning, tools, boundaries, hints)
+        return Prompt(expansion.ids(ids), text.reasoning, tools, boundaries, hints, expansion.placements())
 
     def count(self, request: ChatRequest) -> int:
         """Exact up to LONGEST_TEXT characters. After that, it may be a token off for each such length."""
-        return sum(self._counts(self._render(request).text, LONGEST_TEXT))
+        outline = self._render(request).outline
+        return sum(self._counts(outline.text, LONGEST_TEXT)) + outline.extra_tokens
 
     def tokenize(self, source: str | ChatRequest) -> list[int]:
-        text = well_formed(source) if isinstance(source, str) else self._render(source).text
-        if len(text) > LONGEST_TEXT:
+        outline = Outline(well_formed(source), ()) if isinstance(source, str) else self._render(source).outline
+        if len(outline.text) + outline.extra_tokens > LONGEST_TEXT:
             culprit = "prompt" if isinstance(source, str) else "messages"
             raise RequestError(f"{culprit} must have at most {LONGEST_TEXT} characters to be tokenized", culprit)
-        return self._tokenizer.encode(text)
+        if isinstance(source, str) or not outline.pads:
+            return self._tokenizer.encode(outline.text)
+        ids, _, expansion = self._encode(outline, set(), source.options.cache_salt or "")
+        return expansion.ids(ids).tolist()
 
     def detokenize(self, ids: Sequence[int]) -> str:
         return b"".join(map(self._tokenizer.spelling_of, self._checked(ids, "tokens"))).decode(errors="replace")
@@ -110,7 +119,9 @@ class Prompter:
             *hinted_branches(_heads(request, given, cleaner), given, messages, rendering, self._tokenizer.seam),
         }
         text, reasoning = _continued(rendering.text, begun, request)
-        return _Text(text, reasoning, cleaner.tools.argument_types, rendering.starts, branches)
+        outline = Outline(text, request.shapes)
+        starts = list(map(outline.moved, rendering.starts))
+        return _Text(outline, reasoning, cleaner.tools.argument_types, starts, set(map(outline.moved, branches)))
 
     def _check_choice(self, request: ChatRequest) -> None:
         choice, declared = request.tool_choice, {tool["function"]["name"] for tool in request.tools or ()}
@@ -123,18 +134,19 @@ class Prompter:
         if choice.mode == "required" and not self.call_format:
             raise RequestError("tool_choice requires a call, but this model's template has none", "tool_choice")
 
-    def _encode(
-        self, text: str, places: Sequence[int], salt: str, max_context: int, culprit: str
-    ) -> tuple["array[int]", list[int]]:
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * max_context:
-            self._refuse_if_hopeless(well_formed(text), max_context, culprit)
-        ids, positions = self._tokens.encode(text, places, salt)
-        _check_length(len(ids), max_context, culprit)
-        return ids, positions
+    def _encode(self, outline: Outline, places: set[int], salt: str) -> tuple["array[int]", dict[int, int], Expansion]:
+        """The outline's own ids, and the position that each of the places will have once those are expanded."""
+        rising = sorted(places.union(pad.place for pad in outline.pads))
+        ids, positions = self._tokens.encode(outline.text, rising, salt)
+        position_of = dict(zip(rising, positions, strict=True))
+        expansion = Expansion(outline.pads, [position_of[pad.place] for pad in outline.pads])
+        return ids, {place: expansion.moved(position_of[place]) for place in places}, expansion
 
     def _refuse_if_hopeless(self, text: str, max_context: int, culprit: str) -> None:
+        if len(text) <= _MOST_CHARACTERS_PER_TOKEN * max_context:
+            return
         tokens = 0
-        for count in self._counts(text, _SLICE):
+        for count in self._counts(well_formed(text), _SLICE):
             tokens += count
             if tokens > 2 * max_context:
                 raise ContextOverflow(tokens, max_context, culprit)

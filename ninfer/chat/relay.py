@@ -1,15 +1,16 @@
-"""Carries updates from the engine's thread to event loops, waking a loop once for a whole round."""
+"""Carries updates from other threads to event loops, waking a loop once for a whole round."""
 
 import asyncio
 import threading
+from typing import Any, TypeVar
 
-from ..engine.request import Update
+Update = TypeVar("Update")
 
 
 class Relay:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._batches: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Queue[Update], Update]]] = {}
+        self._batches: dict[asyncio.AbstractEventLoop, list[tuple[asyncio.Queue[Any], Any]]] = {}
 
     def post(self, loop: asyncio.AbstractEventLoop, queue: asyncio.Queue[Update], update: Update) -> None:
         with self._lock:
@@ -26,6 +27,6 @@ class Relay:
         for queue, update in self._take(loop):
             queue.put_nowait(update)
 
-    def _take(self, loop: asyncio.AbstractEventLoop) -> list[tuple[asyncio.Queue[Update], Update]]:
+    def _take(self, loop: asyncio.AbstractEventLoop) -> list[tuple[asyncio.Queue[Any], Any]]:
         with self._lock:
             return self._batches.pop(loop)

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ..errors import RequestError
 
@@ -135,6 +135,13 @@ class CacheHint:
     parts: int = ALL_PARTS
 
 
+class MediaShape(NamedTuple):
+    """All that a prompt needs to know of an image or a video."""
+
+    tokens: int  # of each picture
+    seconds: Sequence[float] = ()  # the time of each of a video's pictures
+
+
 @dataclasses.dataclass(frozen=True)
 class ChatRequest:
     """Messages and tools have OpenAI's shape. They can be large, so they are checked where they are rendered.
@@ -154,6 +161,10 @@ class ChatRequest:
     reports_progress: bool = False  # deltas carry `progress`, and also come while the prompt is read
     # The last MAX_CACHE_HINTS count. The end of the tools and the leading system text needs none.
     cache_hints: Sequence[CacheHint] = ()
+    # New media that cannot be shown is refused, and old gets a note in its place. None: the user's last message is new.
+    media_is_new: bool | None = dataclasses.field(default=None, kw_only=True)
+    # Of the items that the service has taken out of the messages, by their numbers.
+    shapes: Sequence[MediaShape] = dataclasses.field(default=(), kw_only=True)
 
 
 @dataclasses.dataclass(frozen=True)

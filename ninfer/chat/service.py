@@ -3,9 +3,9 @@
 import asyncio
 import gc
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,15 +16,18 @@ from ..engine.core import Core
 from ..engine.options import EngineOptions
 from ..engine.request import Listener, TokenRequest, Update
 from ..errors import NInferError, RequestError
+from ..media import MediaError
 from ..weights.source import open_source
+from .album import Album
 from .checkpoint import read_text, read_text_files
 from .defaults import ModelDefaults
 from .exchange import Exchange
 from .grammar import Guides, TurnGuide
-from .prompt import Prompt, Prompter
+from .prompt import LONGEST_TEXT, Prompt, Prompter
 from .relay import Relay
 from .reply import Delta
 from .request import ChatOptions, ChatRequest, TextRequest
+from .vision import Vision, VisionOptions, read_preprocessing
 from .worker import Worker
 
 T = TypeVar("T")
@@ -43,12 +46,19 @@ _OBJECTS_PER_COLLECTION = (
 class ChatService:
     """A stream begins when it is first read, and cancels its request when it is closed or collected.
 
-    Its first delta has only `prompt_tokens` and says that the request was accepted, so every refusal comes before that.
+    Its first delta has only `prompt_tokens` and says that the request was accepted, so every refusal comes before that,
+    but for a fault in an image or a video that only its decoding shows.
     A later delta is empty when its tokens completed no text.
     """
 
     def __init__(
-        self, model: str, options: EngineOptions, *, template: Path | None = None, defaults: ChatOptions | None = None
+        self,
+        model: str,
+        options: EngineOptions,
+        *,
+        template: Path | None = None,
+        defaults: ChatOptions | None = None,
+        vision: VisionOptions | None = None,
     ) -> None:
         # The small files come first: a fault in one should not wait for the weights to load.
         override = read_text(template) if template else None
@@ -60,6 +70,7 @@ class ChatService:
         self._check_bias(self._defaults)
         self._model_defaults = ModelDefaults(source.config, files)
         self._prompter = Prompter(files, override)
+        preprocessing = read_preprocessing(source, files.tokenizer) if options.vision else None
         self._guides = Guides(files.tokenizer, self._model_defaults.stop_tokens)
         self._guide_threads = ThreadPoolExecutor(_GUIDE_THREADS, "ninfer-guides")
         self._relay = Relay()
@@ -67,6 +78,14 @@ class ChatService:
         # Clients count tokens in bursts, and no prompt should wait behind one.
         self._counter = Worker(partial(_load_prompter, source.path, override, _COUNTER_NICENESS))
         self.core = Core(source, options, token_count=files.tokenizer.size)
+        self._vision: Vision | str = "by a model that has no vision tower" if options.vision else "without --vision"
+        if preprocessing and self._picture_tokens:
+            self._vision = Vision(vision or VisionOptions(), preprocessing, self._picture_tokens)
+
+    @property
+    def _picture_tokens(self) -> int:
+        """The most tokens that the engine takes for one image or one pair of frames. Without a tower, 0."""
+        return getattr(self.core, "max_picture_tokens", 0)
 
     def warm_up(self) -> None:
         """Does now what the first long prompt and the first guide would have to, while other streams stood still."""
@@ -78,44 +97,84 @@ class ChatService:
         self._counter.close()
         self._guide_threads.shutdown(wait=False)
         self.core.close()
+        if isinstance(self._vision, Vision):
+            self._vision.library.close()
 
     def stream(self, request: ChatRequest | TextRequest) -> Generator[Delta, None, None]:
-        request = self._with_defaults(request)
-        exchange = self._exchange(request, self._prepare(request).result())
         updates: SimpleQueue[Update] = SimpleQueue()
-        while not exchange.last:
-            with self._running(exchange.start(self._guide(exchange).result()), updates.put):
-                yield from exchange.opening()
-                while exchange.running:
-                    yield from exchange.feed(updates.get())
+        exchange, is_accepted = None, False
+        with self._opened(request) as album:
+            while not (exchange and exchange.last):
+                exchange = exchange or self._exchange(album, self._prepare(album.request()).result())
+                try:
+                    with self._running(exchange.start(self._guide(exchange).result()), updates.put):
+                        if not is_accepted:
+                            is_accepted = True
+                            yield exchange.opening()
+                        while exchange.running:
+                            yield from exchange.feed(updates.get())
+                except MediaError as fault:
+                    album.drop_undecodable(fault, can_restart=not exchange.has_output)
+                    exchange = None
         yield exchange.last
 
     async def stream_async(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Delta, None]:
-        request = self._with_defaults(request)
-        exchange = self._exchange(request, await _outcome(self._prepare(request)))
         updates: asyncio.Queue[Update] = asyncio.Queue()
         listener = partial(self._relay.post, asyncio.get_running_loop(), updates)
-        while not exchange.last:
-            with self._running(exchange.start(await _outcome(self._guide(exchange))), listener):
-                for delta in exchange.opening():
-                    yield delta
-                while exchange.running:
-                    for delta in exchange.feed(await updates.get()):
-                        yield delta
+        exchange, is_accepted = None, False
+        async with self._opened_async(request) as album:
+            while not (exchange and exchange.last):
+                exchange = exchange or self._exchange(album, await _outcome(self._prepare(album.request())))
+                try:
+                    with self._running(exchange.start(await _outcome(self._guide(exchange))), listener):
+                        if not is_accepted:
+                            is_accepted = True
+                            yield exchange.opening()
+                        while exchange.running:
+                            for delta in exchange.feed(await updates.get()):
+                                yield delta
+                except MediaError as fault:
+                    album.drop_undecodable(fault, can_restart=not exchange.has_output)
+                    exchange = None
         yield exchange.last
 
     async def count_tokens(self, request: ChatRequest) -> int:
         """The length of the request's prompt, however far above the context limit."""
-        return await _outcome(self._on_prompter(self._counter, Prompter.count, self._with_defaults(request)))
+        return await _outcome(self._on_prompter(self._counter, Prompter.count, await self._measured(request)))
 
     async def tokenize(self, source: str | ChatRequest) -> list[int]:
         """A text may spell control tokens."""
-        source = source if isinstance(source, str) else self._with_defaults(source)
+        source = source if isinstance(source, str) else await self._measured(source)
         return await _outcome(self._on_prompter(self._counter, Prompter.tokenize, source))
 
     async def detokenize(self, ids: Sequence[int]) -> str:
         """Control tokens are spelled out."""
         return await _outcome(self._on_prompter(self._counter, Prompter.detokenize, ids))
+
+    @contextmanager
+    def _opened(self, request: Request) -> Iterator[Album[Request]]:
+        signals: SimpleQueue[None] = SimpleQueue()
+        with closing(self._album(request)) as album:
+            while album.is_opening(signals.put):
+                signals.get()
+            yield album
+
+    @asynccontextmanager
+    async def _opened_async(self, request: Request, most_tokens: int = 0) -> AsyncIterator[Album[Request]]:
+        signals: asyncio.Queue[None] = asyncio.Queue()
+        with closing(self._album(request, most_tokens)) as album:
+            while album.is_opening(partial(self._relay.post, asyncio.get_running_loop(), signals)):
+                await signals.get()
+            yield album
+
+    async def _measured(self, request: ChatRequest) -> ChatRequest:
+        async with self._opened_async(request, LONGEST_TEXT) as album:
+            return album.request()
+
+    def _album(self, request: Request, most_tokens: int = 0) -> Album[Request]:
+        """As with text, a prompt is counted up to twice the context, since agents read how far over they are."""
+        context = self.core.max_context
+        return Album(self._with_defaults(request), self._vision, max(most_tokens, 2 * context), context)
 
     def _with_defaults(self, request: Request) -> Request:
         self._check_bias(request.options)
@@ -135,14 +194,15 @@ class ChatService:
             return worker.submit(method, subject, *rest)
         return _finished(method(self._prompter, subject, *rest))
 
-    def _exchange(self, request: ChatRequest | TextRequest, prompt: Prompt) -> Exchange:
+    def _exchange(self, album: Album[Any], prompt: Prompt) -> Exchange:
         return Exchange(
-            request,
+            album.given,
             prompt,
             tokenizer=self._tokenizer,
             defaults=self._model_defaults,
             call_format=self._prompter.call_format,
             max_context=self.core.max_context,
+            media=album.items(prompt.media),
         )
 
     def _guide(self, exchange: Exchange) -> Future[TurnGuide | None]:

@@ -19,6 +19,7 @@ from .values import (
     POSITIVE,
     SECRET,
     SIZE,
+    SOURCE,
     SWITCH,
     TEXT,
     TIME,
@@ -32,7 +33,7 @@ _COUNT_OR_AUTO, _SIZE_OR_AUTO = POSITIVE.or_unset("auto"), SIZE.or_unset("auto")
 _FORMAT = choice(CHOICES["quantize"], "FORMAT").or_unset("none")
 _DRAFTS = Need(lambda values: values["spec"] != "none", "with --spec none")
 _REUSE = Need(lambda values: values["prefix_reuse"], "without --prefix-reuse")
-_NO_VISION = "yet: images and video are not supported"
+_VISION = Need(lambda values: values["vision"], "without --vision")
 _POOLED = "here: the cache shares out its own memory, which --host-cache-capacity limits"
 OTHER_FAMILIES = "here: it is for model families that are not supported"
 
@@ -127,15 +128,38 @@ EXPERTS = Group("expert offload", (
            "0 to 1: the misses that the CPU computes", default="auto"),
 ))
 
+TOWER = Group("images and video", (
+    Option("--vision", "model.", SWITCH, "load the vision tower"),
+))
+
+MEDIA = replace(TOWER, options=(
+    Option("--image-max-tokens", "media.", _COUNT_OR_AUTO, "larger images are scaled down", default="auto",
+           needs=_VISION),
+    Option("--video-max-tokens", "media.", _COUNT_OR_AUTO, "the same, for a whole video", default="auto",
+           needs=_VISION),
+    Option("--media-cache-capacity", "media.cache_capacity", SIZE, needs=_VISION,
+           also=(Spelling("--media-cache-mib", unit="MiB"),)),
+    Option("--media-live-capacity", "media.live_capacity", SIZE, needs=_VISION,
+           also=(Spelling("--media-live-mib", unit="MiB"),)),
+    Option("--media-preprocess-threads", "media.preprocess_threads", _COUNT_OR_AUTO.or_unset("0"), needs=_VISION),
+))
+
+# Whoever runs `ninfer` may read its files and reach its network already.
+MEDIA_ACCESS = replace(TOWER, options=(
+    Option("--media-root", "media.root", FOLDER.or_unset(""), "let requests name the files under this folder",
+           needs=_VISION),
+    Option("--media-allow-private", "media.allow_private", SWITCH, "fetch from private and loopback addresses too",
+           default="false", needs=_VISION),
+))
+
+_UNUSED_MEDIA = replace(MEDIA, options=tuple(
+    replace(option, help="", notice="here: this command reads no images or video") for option in MEDIA.options
+))
+
 # The C++ NInfer has these.
 IDLE = Group("without effect", (
-    Option("--vision", "model.", SWITCH, notice=_NO_VISION),
-    Option("--vision-memory-budget", "vision.memory_budget", SIZE, notice=_NO_VISION),
-    Option("--media-cache-capacity", "media.cache_capacity", SIZE, notice=_NO_VISION,
-           also=(Spelling("--media-cache-mib", unit="MiB"),)),
-    Option("--media-live-capacity", "media.live_capacity", SIZE, notice=_NO_VISION,
-           also=(Spelling("--media-live-mib", unit="MiB"),)),
-    Option("--media-preprocess-threads", "media.preprocess_threads", COUNT.or_unset("auto"), notice=_NO_VISION),
+    Option("--vision-memory-budget", "vision.memory_budget", SIZE,
+           notice="here: the vision tower works in the memory that prefill has"),
     Option("--context-cost-presets", "context_cache.cost_presets", FILE.or_unset(""),
            notice="here: the cache has no cost presets"),
     Option("--extra-state-slots", "context_cache.", COUNT, notice=_POOLED),
@@ -187,6 +211,8 @@ PROMPT = Group("input and output", (
     Option("--prompt", "cli.", TEXT, "the user's message", rivalry="input"),
     Option("--messages", "cli.", FILE, "JSON: a list of messages, or an object with messages and tools",
            rivalry="input"),
+    Option("--image", None, SOURCE, "a file or URL to show before --prompt", repeats=True, implies="vision"),
+    Option("--video", None, SOURCE, "the same, for a video", repeats=True, implies="vision"),
     Option("--reasoning-stop", "cli.", PHRASE, "end the reply before this text in its reasoning", repeats=True),
     Option("--stop-token-id", "cli.stop_token_ids", COUNT, "end the reply at this token", name="stop_token_ids",
            repeats=True),
@@ -231,9 +257,9 @@ SERVER = Group("server", (
 
 # fmt: on
 
-_LOADING = (WEIGHTS, CONTEXT, CAPACITY, ENGINE, SPECULATION, REUSE, EXPERTS, IDLE)
-CHAT = (GENERAL, PROMPT, CONSTRAINT, GENERATION, _replies("cli."), SAMPLING, *_LOADING)
-SERVE = (GENERAL, SERVER, *_LOADING, GENERATION, _replies("server."), SAMPLING)
-BENCH = (GENERAL, *_LOADING)
+_LOADING = (WEIGHTS, CONTEXT, CAPACITY, ENGINE, SPECULATION, REUSE, EXPERTS, TOWER, IDLE)
+CHAT = (GENERAL, PROMPT, CONSTRAINT, GENERATION, _replies("cli."), SAMPLING, *_LOADING, MEDIA)
+SERVE = (GENERAL, SERVER, *_LOADING, MEDIA, MEDIA_ACCESS, GENERATION, _replies("server."), SAMPLING)
+BENCH = (GENERAL, *_LOADING, _UNUSED_MEDIA)
 PERPLEXITY = tuple(group for group in BENCH if group is not CONTEXT)
 EVERY_GROUP = (*CHAT, *SERVE)  # one file may serve every command

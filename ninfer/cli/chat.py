@@ -9,9 +9,11 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from ..chat.attachments import Attachment
 from ..chat.reply import Delta, Reply
 from ..chat.request import ChatRequest, Constraint, ConstraintKind, Message, Reading
 from ..errors import RequestError
+from ..offload.stats import ExpertStats
 from .catalog import CHAT
 from .generation import open_service
 from .messages_file import read_conversation
@@ -21,6 +23,7 @@ from .user_files import read_json, read_text
 
 log = logging.getLogger("ninfer")
 
+_MEDIA = ("image", "video")
 # The option that gives each kind, and what to make of its value.
 _CONSTRAINTS: dict[ConstraintKind, tuple[str, Callable[[Any], Any]]] = {
     "json_object": ("json_object", lambda _: None),
@@ -45,21 +48,31 @@ def _answer(parser: CommandParser, args: argparse.Namespace) -> None:
     if args.prompt is None and args.messages is None:
         parser.error("give --prompt or --messages")
     _check_alone(parser, args, [name for name in ("prompt", "messages") if getattr(args, name) is not None])
+    if shown := [kind for kind in _MEDIA if getattr(args, kind)]:
+        _check_alone(parser, args, [shown[0], "messages"] if args.messages else [])
     constraint = _constraint(parser, args)
-    messages, tools = read_conversation(args.messages) if args.messages else (_from_user(args.prompt), None)
+    messages, tools = read_conversation(args.messages) if args.messages else (_from_user(args), None)
     reading = Reading(frozenset(args.stop_token_ids or ()), args.reasoning_stop or (), bool(args.raw_output))
     request = ChatRequest(messages, tools, constraint=constraint, reading=reading)
     with closing(open_service(args)) as service, closing(service.stream(request)) as deltas:
+        before = service.core.expert_stats()
         try:
             _show(deltas, with_ids=args.print_token_ids)
         except RequestError as error:
             if args.messages and (error.field or "").startswith(("messages", "tools")):
                 raise RequestError(f"{args.messages}: {error}") from None
             raise
+        if before and (after := service.core.expert_stats()):
+            log.info(_expert_summary(after - before))
 
 
-def _from_user(text: str) -> list[Message]:
-    return [{"role": "user", "content": text}]
+def _from_user(args: argparse.Namespace) -> list[Message]:
+    media = [
+        Attachment(kind, {"url": source}, f"--{kind} {source:.200}")
+        for kind in _MEDIA
+        for source in getattr(args, kind) or ()
+    ]
+    return [{"role": "user", "content": [*media, args.prompt]}]
 
 
 def _check_alone(parser: CommandParser, args: argparse.Namespace, names: Sequence[str]) -> None:
@@ -116,6 +129,15 @@ def _summary(reply: Reply) -> str:
         f"prompt: {cached}{len(reply.prompt_ids) - reply.cached_tokens} tokens at {reply.prompt_rate:.1f} tok/s; "
         f"output: {len(reply.output_ids)} tokens at {reply.decode_rate:.1f} tok/s; "
         f"{drafts}finish: {reply.finish_reason}"
+    )
+
+
+def _expert_summary(stats: ExpertStats) -> str:
+    hits = "" if stats.hit_rate is None else f"{stats.hit_rate:.1%} hits; "
+    return (
+        f"experts: {hits}{stats.computed_bytes / 1e9:.1f} GB computed by the CPU, "
+        f"{stats.fetched_bytes / 1e9:.1f} fetched, {stats.streamed_bytes / 1e9:.1f} streamed, "
+        f"{stats.promoted_bytes / 1e9:.1f} promoted, {stats.disk_bytes / 1e9:.1f} from disk"
     )
 
 

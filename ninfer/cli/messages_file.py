@@ -1,10 +1,14 @@
 """--messages: a conversation in a JSON file."""
 
 import logging
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..chat.request import Message, Tool
+from ..chat.attachments import Attachment, find, replaced
+from ..chat.request import ChatRequest, Message, Tool
+from ..chat.vision import is_path
 from ..errors import RequestError
 from .layers import suggestion
 from .user_files import read_json
@@ -24,7 +28,17 @@ def read_conversation(path: Path) -> tuple[list[Message], list[Tool] | None]:
         raise RequestError(f"{path}: tools must be a list")
     for key in (key for key in conversation if key not in _KEYS):
         log.warning("%s: the key %r has no effect%s", path, key, suggestion(key, _KEYS))
+    found = find(ChatRequest(messages))
+    messages = replaced(messages, found, [_beside(item.attachment, path) for item in found])
     return [_with_nested_calls(message) for message in messages], tools and [_nested(tool) for tool in tools]
+
+
+def _beside(attachment: Attachment, file: Path) -> Attachment:
+    """A path is relative to the file that names it."""
+    if not is_path(attachment.source):
+        return attachment
+    path = file.expanduser().absolute().parent / os.path.expanduser(str(attachment.source))
+    return replace(attachment, part={"type": attachment.kind, "path": path, "detail": attachment.detail})
 
 
 def _with_nested_calls(message: Any) -> Any:

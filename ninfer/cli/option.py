@@ -39,6 +39,7 @@ class Option:
     repeats: bool = False  # its value is a list
     rivalry: str = ""  # to give an option forgets what weaker sources said of all that share this word
     clears: Mapping[Any, tuple[str, ...]] = field(default_factory=dict)  # by value, the options that it unsets
+    implies: str = ""  # the name of a switch that it turns on, unless the same source sets that
     needs: Need | None = None  # if that is not met, the option is unset, with a notice
     notice: str = ""  # why it has no effect here; it ends the same sentence
     notice_on: tuple[str, ...] = ()  # only these values have none, and they are replaced by the default

@@ -102,6 +102,8 @@ class CommandParser(argparse.ArgumentParser):
                 earlier = layer[option.name].value if option.name in layer else None
                 value = [*(earlier or ()), value]
             layer.put(Given(option, value, flag))
+            if option.implies:
+                layer.setdefault(option.implies, Given(self._options[option.implies], True, flag))
             rest.append(_TAKEN)
         return layer, rest + words
 

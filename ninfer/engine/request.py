@@ -64,7 +64,8 @@ class MediaItem:
     # Begins to decode on another thread, and returns at once; so it is for items that no cache covers. The future gives
     # uint8 [pictures, 1 or 2 frames, height, width, 3], or an NInferError that the request must fail with, as it is.
     # Cancel a future that is no longer wanted, and drop it and its array once they have served: that frees their share
-    # of the memory for pixels, which other items may be waiting for.
+    # of the memory for pixels, which other items may be waiting for. The caller cancels it too, with the request, so it
+    # must not serve another request before it is done.
     pixels: Callable[[], Future[NDArray[np.uint8]]]
 
 

@@ -18,9 +18,13 @@ PATIENCE = 60  # seconds; only a failing test waits this long
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 MARKUP = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 CONTROL = {spelling: 256 + index for index, spelling in enumerate(SPECIAL + MARKUP)}
+# Only in a tokenizer that asks for them.
+VISION = {
+    f"<|{name}|>": 263 + index for index, name in enumerate(["vision_start", "vision_end", "image_pad", "video_pad"])
+}
 
 
-def byte_tokenizer():
+def byte_tokenizer(vision=False):
     """Each byte is its own id, so a test can spell out any prompt or reply without the code under test."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     spare = iter(character for character in alphabet if ord(character) > 255)
@@ -30,6 +34,7 @@ def byte_tokenizer():
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.add_tokens([AddedToken(spelling, normalized=True) for spelling in MARKUP])
+    tokenizer.add_special_tokens(list(VISION) if vision else [])
     tokenizer.enable_truncation(8)  # as a careless checkpoint might
     tokenizer.enable_padding(length=8)
     return tokenizer
@@ -41,9 +46,9 @@ def tokens(text):
     return [token for piece in pieces for token in ([CONTROL[piece]] if piece in CONTROL else piece.encode())]
 
 
-def write_checkpoint(folder, *, config=None, generation=None, template=stand_in.TEMPLATE):
+def write_checkpoint(folder, *, config=None, generation=None, template=stand_in.TEMPLATE, vision=False):
     folder.mkdir(exist_ok=True)
-    byte_tokenizer().save(str(folder / "tokenizer.json"))
+    byte_tokenizer(vision).save(str(folder / "tokenizer.json"))
     (folder / "config.json").write_text(json.dumps(config or {"model_type": "llama"}))
     (folder / "generation_config.json").write_text(json.dumps(generation or {}))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>", "chat_template": template}))
@@ -91,6 +96,9 @@ class ScriptedCore:
                 listener(Update([token], 0.5, 2.0))
             submission.send("", "stop" if request.stop_tokens.intersection(output[-1:]) else "length")
         return submission
+
+    def expert_stats(self):
+        return None
 
     def next_submission(self):
         return self._submissions.get(timeout=PATIENCE)

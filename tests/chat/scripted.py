@@ -10,17 +10,19 @@ Each byte is a token, and so is each control spelling. The prompt ends inside th
 import itertools
 import json
 import tempfile
+import threading
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from ninfer.chat.service import ChatService
 from ninfer.engine.options import EngineOptions
 from ninfer.engine.request import Odds, Update
+from ninfer.errors import NInferError
 
-from .fakes import CONTROL, ScriptedCore, Submission, scripted, tokens, write_checkpoint
+from .fakes import CONTROL, PATIENCE, VISION, ScriptedCore, Submission, scripted, tokens, write_checkpoint
 
 END = CONTROL["<|im_end|>"]
-_SPELLINGS = {token: spelling.encode() for spelling, token in CONTROL.items()}
+_SPELLINGS = {token: spelling.encode() for spelling, token in (CONTROL | VISION).items()}
 
 # As strict as Qwen's own: one system message, which comes first, and a user's turn somewhere.
 _TEMPLATE = r"""
@@ -103,15 +105,18 @@ class PlayingCore(ScriptedCore):
     `script` is one text for every request, a list of texts for one request after another (the last repeats), or a
     function from the prompt's text to a text. Where that gives None, the test speaks through `next_submission()`.
     `group` is the number of tokens in an update, or a list of such numbers to cycle through.
+    It first decodes each item of media that `pixels` does not have yet.
     """
 
     token_count = 256 + len(CONTROL)
     running = waiting = 0
+    max_picture_tokens = 16_384
 
     def __init__(self, script=None, group=1, max_context=262_144):
         super().__init__(script)
         self.group, self.max_context = group, max_context
         self.requests = []  # every TokenRequest so far
+        self.pixels = {}  # by digest
 
     @property
     def prompts(self):
@@ -124,8 +129,21 @@ class PlayingCore(ScriptedCore):
         self.requests.append(submission.request)
         self._submissions.put(submission)
         if (text := self._text_for(request)) is not None:
-            self._play(tokens(text), request, listener)
+            if request.media:
+                threading.Thread(target=self._look_and_play, args=[tokens(text), request, listener]).start()
+            else:
+                self._play(tokens(text), request, listener)
         return submission
+
+    def _look_and_play(self, output, request, listener):
+        try:
+            for item in request.media:
+                if item.digest not in self.pixels:
+                    self.pixels[item.digest] = item.pixels().result(PATIENCE).copy()
+        except NInferError as error:
+            listener(Update([], 0.5, 0.0, "error", error))
+        else:
+            self._play(output, request, listener)
 
     def _text_for(self, request):
         if isinstance(self.script, list):
@@ -152,11 +170,14 @@ def _odds(token, count):
 
 
 @contextmanager
-def scripted_service(script=None, *, group=1, max_context=262_144, template=XML_TEMPLATE, defaults=None):
-    """`service.core` is the PlayingCore, whose `script` and `group` may be changed. `template` is Jinja source."""
+def scripted_service(script=None, *, group=1, max_context=262_144, template=XML_TEMPLATE, defaults=None, vision=None):
+    """`service.core` is the PlayingCore, whose `script` and `group` may be changed. `template` is Jinja source.
+
+    VisionOptions for `vision` turn that on.
+    """
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_checkpoint(Path(scratch) / "scripted", template=template)
+        folder = write_checkpoint(Path(scratch) / "scripted", template=template, vision=bool(vision))
         with scripted(PlayingCore(script, group, max_context)):
-            service = ChatService(str(folder), EngineOptions(), defaults=defaults)
+            service = ChatService(str(folder), EngineOptions(vision=bool(vision)), defaults=defaults, vision=vision)
         with closing(service):
             yield service

@@ -15,8 +15,6 @@ from .fakes import CONTROL, user, write_checkpoint
 from .scripted import JSON_TEMPLATE, XML_TEMPLATE, spelled
 
 PUBLISHED = ["Qwen3.5-0.8B", "Qwen3.5-27B", "Qwen3.6-27B", "Qwen3.8-27B", "unsloth-Qwen3.8-27B-NVFP4"]
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
-OMITTED = "[image omitted: this model reads only text]"
 
 
 @pytest.fixture(scope="module")
@@ -176,21 +174,11 @@ def test_the_legacy_function_role_is_a_tool(render):
         ([], ""),
         ("half \ud83e", "half \ufffd"),
         (["a", {"type": "input_text", "text": "b"}, {"type": "refusal", "refusal": "c"}], "abc"),
-        ([{"type": "hologram"}], "[content omitted: this model reads only text]"),
+        ([{"type": "hologram"}], "[content omitted: this model cannot read it]"),
     ],
 )
 def test_odd_content_is_tolerated(render, content, text):
     assert turns(render([user(content)])) == [("user", text)]
-
-
-def test_media_is_refused_only_where_the_user_has_just_sent_it(render):
-    step = [user("Q"), calls("a")]
-    assert turns(render([user([IMAGE]), says("assistant", "A"), user("Q")]))[0] == ("user", OMITTED)
-    assert results(render([*step, result("a", [IMAGE])])) == [OMITTED]
-    assert turns(render([*step, result("a", "Attached."), user([IMAGE])]))[-1] == ("user", OMITTED)
-    with pytest.raises(RequestError) as caught:
-        render([user(["Look:", IMAGE]), says("system", "S")])
-    assert (caught.value.field, caught.value.code) == ("messages[0].content[1].type", "vision_disabled")
 
 
 def test_a_deferred_tool_appears_at_its_reference_and_leaves_the_head_alone(render):

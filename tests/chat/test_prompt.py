@@ -127,7 +127,6 @@ def nested(depth):
         ([3], None, "messages[0]"),
         ([{"role": ["user"]}], None, "messages[0].role"),
         ([user("a"), user(1)], None, "messages[1].content"),
-        ([user([{"type": "image_url"}])], None, "messages[0].content[0].type"),
         ([user([{"type": "text", "text": 1}])], None, "messages[0].content[0].text"),
         ([{"role": "assistant", "reasoning": 1}], None, "messages[0].reasoning"),
         ([{"role": "assistant", "tool_calls": {}}], None, "messages[0].tool_calls"),

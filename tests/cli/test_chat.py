@@ -10,8 +10,10 @@ from ninfer.chat.grammar import Guides
 from ninfer.chat.request import Constraint
 from ninfer.cli.chat import main
 from ninfer.engine.request import Sampling, Update
+from ninfer.offload.stats import ExpertStats
 from tests.chat.fakes import ScriptedCore, scripted, tokens, user, write_checkpoint
-from tests.chat.scripted import xml_call
+from tests.chat.pictures import abridged, image, mp4, png, web_site
+from tests.chat.scripted import PlayingCore, xml_call
 
 from .parsing import refusal
 
@@ -35,6 +37,14 @@ def test_the_report_counts_cached_tokens_apart(tmp_path, caplog):
     with scripted(core):
         assert main([str(write_checkpoint(tmp_path)), "--chat-template", str(template), "--prompt", "x" * 10]) == 0
     assert "prompt: 7 cached, 3 tokens at 6.0 tok/s;" in caplog.text
+
+
+def test_the_report_has_what_offload_did_for_this_request(tmp_path, caplog):
+    core = ScriptedCore("</think>Hi<|im_end|>")
+    core.expert_stats = iter([ExpertStats(50, 50), ExpertStats(150, 59, 12 * 10**8, 0, 17 * 10**9)]).__next__
+    with scripted(core):
+        assert main([str(write_checkpoint(tmp_path)), "--prompt", "Hello"]) == 0
+    assert "experts: 91.0% hits; 1.2 GB computed by the CPU, 0.0 fetched, 17.0 streamed," in caplog.text
 
 
 def test_generation_flags_reach_the_engine(tmp_path, capsys):
@@ -196,6 +206,44 @@ def test_bad_messages_get_one_line_with_the_file_and_the_key(tmp_path, capsys, c
     with scripted(ScriptedCore()):
         status, line = refusal("ninfer", capsys, write_checkpoint(tmp_path), "--messages", path)
     assert status == 1 and line.startswith(f"ninfer: {path}") and cause in line
+
+
+def shown(tmp_path, *flags):
+    with scripted(core := PlayingCore("</think>Hi")):
+        assert main([str(write_checkpoint(tmp_path / "model", vision=True)), *map(str, flags)]) == 0
+    return abridged(core.prompts[0])
+
+
+def test_images_and_videos_come_before_the_prompt_and_turn_vision_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.png").write_bytes(png())
+    (tmp_path / "b.mp4").write_bytes(mp4(frames=2))
+    with web_site({"/c": png(1024, 1024)}) as site:
+        flags = ["--image", "a.png", "--video", "b.mp4", "--image", f"{site.url}/c", "--image-max-tokens", 100]
+        assert "user\n(image 64)(image 100)<0.1 seconds>(video 6)Q<|im_end|>" in shown(
+            tmp_path, *flags, "--prompt", "Q"
+        )
+
+
+def test_paths_in_a_messages_file_start_at_its_folder(tmp_path):
+    (tmp_path / "a.png").write_bytes(png(1024, 1024))
+    parts = [image("a.png", detail="low"), {"type": "image", "image": str(tmp_path / "a.png")}, image(png())]
+    (path := tmp_path / "messages.json").write_text(json.dumps([user(parts)]))
+    assert "(image 256)(image 1024)(image 64)" in shown(tmp_path, "--vision", "--messages", path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        (["--prompt", "Q"], 1, "--image no.png: its file cannot be read"),
+        (["--prompt", "Q", "--no-vision"], 1, "--image no.png: image input is not supported without --vision"),
+        (["--messages", "m.json"], 2, "--image cannot be given with --messages"),
+    ],
+)
+def test_a_bad_image_flag_gets_one_line(tmp_path, capsys, flags, status, cause):
+    with scripted(PlayingCore()):
+        given, line = refusal("ninfer", capsys, write_checkpoint(tmp_path, vision=True), "--image", "no.png", *flags)
+    assert given == status and cause in line
 
 
 def test_an_interrupt_gives_one_line_and_closes_the_engine(tmp_path, capsys):

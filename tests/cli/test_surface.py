@@ -61,11 +61,12 @@ CPP_LOADING = [
     *((f"--log-level {level}", f"logging.level = '{level}'", "log_level", level)
       for level in ("trace", "debug", "warning", "error", "critical", "off", "info")),
     ("--no-vision|--vision=false", "model.vision = false", "vision", False),
+    ("--vision|--vision=true", "model.vision = true", "vision", True),
     ("--no-gpu-timing", "observability.gpu_timing = false", "gpu_timing", False),
     ("--context-cost-presets ''", "context_cache.cost_presets = ''", "context_cost_presets", None),
-    ("--media-preprocess-threads auto", "media.preprocess_threads = 'auto'", "media_preprocess_threads", None),
+    ("--media-preprocess-threads auto|--media-preprocess-threads 0", "media.preprocess_threads = 'auto'",
+     "media_preprocess_threads", None),
     *((flags, toml, None, NOTICE) for flags, toml in [
-        ("--vision|--vision=true", "model.vision = true"),
         ("--vision-memory-budget 1GiB", "vision.memory_budget = '1GiB'"),
         ("--media-cache-capacity 1GiB|--media-cache-mib 1024", "media.cache_capacity = '1GiB'"),
         ("--media-live-capacity 2GiB|--media-live-mib 2048", "media.live_capacity = '2GiB'"),
@@ -103,6 +104,16 @@ CPP_GENERATION = [
     ("--greedy|--temperature 0", "generation.sampling.temperature = 0.0", "temperature", 0),
     (f"--seed {2**64 - 1}", f"generation.sampling.seed = '{2**64 - 1}'", "seed", 2**64 - 1),
     ("--seed random", "generation.sampling.seed = 'random'", "seed", None),
+]
+MEDIA = [
+    ("|".join(f"{flag} --vision" for flag in flags.split("|")), f"media.{toml}\nmodel.vision = true", name, value)
+    for flags, toml, name, value in [
+        ("--media-cache-capacity 1GiB|--media-cache-mib 1024", "cache_capacity = '1GiB'", "media_cache_capacity", GIB),
+        ("--media-live-capacity 1GiB|--media-live-mib 1024", "live_capacity = '1GiB'", "media_live_capacity", GIB),
+        ("--media-preprocess-threads 4", "preprocess_threads = 4", "media_preprocess_threads", 4),
+        ("--image-max-tokens 1024", "image_max_tokens = 1024", "image_max_tokens", 1024),
+        ("--video-max-tokens 4096", "video_max_tokens = 4096", "video_max_tokens", 4096),
+    ]
 ]
 CPP_NINFER = [
     ("--prompt --help|--prompt=--help", "cli.prompt = '--help'", "prompt", "--help"),
@@ -174,7 +185,17 @@ OWN_GENERATION = [
     ("--repetition-penalty 1.1", "generation.sampling.repetition_penalty = 1.1", "repetition_penalty", 1.1),
     ("--logit-bias 7=-2", "generation.sampling.logit_bias = ['7=-2']", "logit_bias", [(7, -2)]),
 ]
+OWN_NINFER = [
+    ("--image a.png --image b.png", None, "image", ["a.png", "b.png"]),
+    ("--video a.mp4", None, "video", ["a.mp4"]),
+    ("--image a.png|--video a.mp4", None, "vision", True),
+    ("--no-vision --image a.png|--image a.png --no-vision", None, "vision", False),
+]
 OWN_SERVE = [
+    ("--vision --media-root /m", "model.vision = true\nmedia.root = '/m'", "media_root", "/m"),
+    ("--vision --media-allow-private", "model.vision = true\nmedia.allow_private = true", "media_allow_private", True),
+    ("--vision", "model.vision = true", "media_allow_private", False),
+    ("--media-root /m|--media-allow-private|--image-max-tokens 9|--video-max-tokens 9", None, None, NOTICE),
     ("--max-connections 9", "server.max_connections = 9", "max_connections", 9),
     ("--drain-timeout 500ms", "server.drain_timeout = '500ms'", "drain_timeout", 0.5),
     ("--responses-events open-responses", "server.responses.events = 'open-responses'",
@@ -185,9 +206,9 @@ OWN_SERVE = [
 # fmt: on
 LOADING, GENERATION = CPP_LOADING + OWN_LOADING, CPP_GENERATION + OWN_GENERATION
 ROWS = {
-    "ninfer": LOADING + GENERATION + CPP_NINFER,
-    "serve": LOADING + GENERATION + CPP_SERVE + OWN_SERVE,
-    "perplexity": [row for row in LOADING if row[2] != "max_context"],
+    "ninfer": LOADING + GENERATION + MEDIA + CPP_NINFER + OWN_NINFER,
+    "serve": LOADING + GENERATION + MEDIA + CPP_SERVE + OWN_SERVE,
+    "perplexity": [row for row in LOADING if row[2] != "max_context"] + [(*row[:2], None, NOTICE) for row in MEDIA],
 }
 ENGINE_FIELDS = {field.name for field in fields(EngineOptions)}
 
@@ -234,9 +255,9 @@ def test_help_is_short_and_has_no_old_spellings_or_idle_flags(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         parse(command, "--config", "/no/such.toml", "--help")
     text = capsys.readouterr().out
-    assert len(text.splitlines()) <= 100
+    assert len(text.splitlines()) <= 110
     assert all(part in text for part in ("--config FILE", "\nengine:\n", "--[no-]cuda-graph"))
-    assert not re.search(r"-mib|-ms\b|--greedy|--max-new|--default-|--lm-head|--vision|--media|-slots|--gpu-tim", text)
+    assert not re.search(r"-mib|-ms\b|--greedy|--max-new|--default-|--lm-head|--vision-|-slots|--gpu-tim", text)
 
 
 def test_a_users_line_for_the_cpp_server_is_understood():
@@ -253,7 +274,7 @@ def test_a_users_line_for_the_cpp_server_is_understood():
         draft_tokens=3,
         vision=True,
     )
-    assert args.notices == ["--vision has no effect yet: images and video are not supported"]
+    assert args.notices == []
 
 
 def test_a_flag_of_the_other_command_is_refused(capsys):

@@ -7,11 +7,13 @@ import re
 
 import pytest
 
+from ninfer.chat.vision import VisionOptions
 from ninfer_server.http.framing import Refusal, RequestReader
 from ninfer_server.http.limits import Limits
+from tests.chat.pictures import damaged_png, data_uri, png
 from tests.chat.scripted import thought, xml_call
 
-from .anthropic.samples import CLAUDE_CODE
+from .anthropic.samples import CLAUDE_CODE, image, result, text
 from .harness import scripted_server
 from .wire import CHAT, HEALTH, answer_on, connect, events_in, head, post, question, read_to_end, response_on
 
@@ -33,7 +35,18 @@ VALUES = [
     *(None, True, False, 0, -1, 1.5, 2**63, 2**64 - 1, 1e308, "", " ", "\0", "<|im_end|>", "x" * 300, [], {}, [[]]),
     *([None], [{}], ["a"], {"type": []}, {"type": "text"}, {"1": 1e308}, "user", "assistant", "system", "text", "tool"),
     *("any", "thinking", "tool_use", "tool_result", "tool_reference", "document", "search_result", "image", "enabled"),
+    *("video", "base64", "url", "data:,", "file:///", data_uri(png()), {"type": "url"}),
 ]
+PICTURES = [image(png()), {"type": "image", "source": {"type": "url", "url": data_uri(damaged_png())}}]
+WITH_MEDIA = {
+    "model": "any",
+    "messages": [
+        {"role": "user", "content": [text("a"), PICTURES[0] | {"cache_control": {"type": "ephemeral"}}, text("b")]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "Read", "input": {}}]},
+        {"role": "user", "content": [result("1", PICTURES)]},
+        {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": PICTURES}}]},
+    ],
+}
 EXTRAS = {
     "tool_choice": {"type": "tool", "name": "Read", "disable_parallel_tool_use": True},
     "thinking": {"type": "enabled", "budget_tokens": 1024},
@@ -59,8 +72,8 @@ def places(value):
         yield from places(value[key])
 
 
-def damaged_body(rng):
-    body = copy.deepcopy(CLAUDE_CODE | dict(rng.sample(sorted(EXTRAS.items()), 2)) | {"stream": rng.random() < 0.5})
+def damaged_body(rng, valid):
+    body = copy.deepcopy(valid | dict(rng.sample(sorted(EXTRAS.items()), 2)) | {"stream": rng.random() < 0.5})
     for _ in range(rng.randint(1, 2)):
         (owner, key), (other, other_key) = rng.choices(list(places(body)), k=2)
         if rng.random() < 0.2:
@@ -75,7 +88,8 @@ def port(caplog):
     """Of a server that has another client's request open throughout."""
     reply = thought() + xml_call("Read", file_path="a.txt")
     limits = {"read_seconds": 1, "linger_seconds": 1, "idle_seconds": 0.01}
-    with scripted_server(cors=True, limits=limits) as served, connect(served.port) as bystander:
+    vision = VisionOptions(media_allow_private=False, any_path=False)
+    with scripted_server(cors=True, limits=limits, vision=vision) as served, connect(served.port) as bystander:
         bystander.sendall(post())
         open_request = served.core.next_submission()
         served.core.script, served.core.group = reply, 20
@@ -114,15 +128,18 @@ def test_damaged_http_is_never_a_500(port):
     assert {200, 400, 404} <= statuses and max(statuses) < 500
 
 
-def test_a_damaged_messages_body_is_served_or_is_a_400(port):
+@pytest.mark.parametrize(("valid", "rounds"), [(CLAUDE_CODE, 700), (WITH_MEDIA, 400)], ids=["agent", "media"])
+def test_a_damaged_messages_body_is_served_or_is_a_400(port, valid, rounds):
     rng, statuses = random.Random(3), []
-    for _ in range(700):
-        body, path = damaged_body(rng), rng.choice(["/v1/messages", "/v1/messages", "/v1/messages/count_tokens"])
+    for _ in range(rounds):
+        body, path = damaged_body(rng, valid), rng.choice(["/v1/messages", "/v1/messages", "/v1/messages/count_tokens"])
         with connect(port) as client:
             client.sendall(head(path, f"Content-Length: {len(body)}\r\n") + body)
             response = response_on(client)
             statuses.append(response.status)
             assert response.status in (200, 400), body
             if response.getheader("content-type") == "text/event-stream":
-                assert list(events_in(response))[-1]["type"] == "message_stop", body
-    assert min(statuses.count(200), statuses.count(400)) > 100
+                last = list(events_in(response))[-1]
+                # A new image with damaged pixels is refused only once it is decoded.
+                assert last["type"] == "message_stop" or "corrupt" in last["error"]["message"], body
+    assert min(statuses.count(200), statuses.count(400)) > rounds // 7

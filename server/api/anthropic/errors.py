@@ -7,6 +7,7 @@ from ninfer.errors import ContextOverflow, NInferError, OverloadedError, QueueTi
 
 from ...http.content import json_response
 from ...http.messages import HttpError, Response
+from ..statuses import FETCH_STATUSES
 
 _TYPES = {
     401: "authentication_error",
@@ -14,6 +15,7 @@ _TYPES = {
     408: "timeout_error",
     413: "request_too_large",
     500: "api_error",
+    502: "api_error",
     503: "api_error",
     504: "timeout_error",
     529: "overloaded_error",
@@ -31,7 +33,7 @@ def describe(error: Exception, request_id: str) -> tuple[int, dict[str, Any]]:
             # Claude Code compacts its history on these words, and reads the two numbers.
             status, message = 400, f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
         case RequestError():
-            status = 404 if error.code == "model_not_found" else 400
+            status = 404 if error.code == "model_not_found" else FETCH_STATUSES.get(error.code, 400)
             if error.field and error.field not in message:  # the object has no other place for it
                 message = f"{error.field}: {message}"
         case QueueTimeout():

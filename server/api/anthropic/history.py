@@ -4,9 +4,10 @@ A client replays its history for as long as the conversation lasts, so a block t
 replaced or left out. It is refused only before the first answer, when there is no conversation to lose.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ninfer.chat.attachments import Attachment
 from ninfer.chat.request import ALL_PARTS, CacheHint
 
 from ..fields import Fields
@@ -16,17 +17,19 @@ from .tools import Toolbox
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 
+_Part = str | dict[str, str] | Attachment
+
 
 class _Turn:
-    __slots__ = ("calls", "has_results", "marks", "role", "texts", "thoughts")
+    __slots__ = ("calls", "has_results", "marks", "parts", "role", "thoughts")
 
     def __init__(self, role: str) -> None:
         self.role = role
-        self.texts: list[str] = []
+        self.parts: list[_Part] = []
         self.thoughts: list[str] = []
         self.calls: list[dict[str, Any]] = []
         self.has_results = False
-        self.marks: list[int] = []  # the number of texts up to each cache hint outside the results
+        self.marks: list[int] = []  # the number of parts up to each cache hint outside the results
 
 
 class History:
@@ -35,10 +38,10 @@ class History:
     def __init__(self, toolbox: Toolbox) -> None:
         self._toolbox = toolbox
         self._turn = _Turn("system")
-        self._unreadable: Fields | None = None  # the first such block
         self.messages: list[dict[str, Any]] = []
         self.hints: list[CacheHint] = []
         self.continues = False  # whether the reply goes on from the last message
+        self.has_answer = False
 
     def read(self, body: Fields) -> Iterator[None]:
         """Pauses after every block, since there may be very many."""
@@ -61,11 +64,9 @@ class History:
                     self._add(block)
                 yield None
             yield None
-        if self._unreadable and not any(message["role"] == "assistant" for message in self.messages):
-            code = "vision_disabled" if self._unreadable.raw("type") == "image" else "unsupported_value"
-            raise self._unreadable.must_be("type", "text: this model reads nothing else", code)
+        self.has_answer = any(message["role"] == "assistant" for message in self.messages)
         unanswered = self._turn.role == "assistant" and not self._turn.calls
-        self.continues = unanswered and any(self._turn.texts)
+        self.continues = unanswered and bool(self._turn.parts)
         if self.continues or not unanswered:
             self._end_turn()
         if is_marked(body.values):  # beside the messages, a hint is for the last
@@ -82,64 +83,52 @@ class History:
                 turn.calls.append({"id": block.required("id", str), "type": "function", "function": function})
             case "assistant", kind if kind != "text":
                 pass  # redacted thinking, or a server tool's traffic: a note in its place would be imitated
-            case role, _:
-                text = self._text(block)
-                if role == "system" and text.startswith(_BILLING_HEADER):
-                    text = text.partition("\n")[2].lstrip("\n")  # it differs from one request to the next
-                if text:
-                    turn.texts.append(text)
+            case "system", "text" if (text := block.required("text", str)).startswith(_BILLING_HEADER):
+                # Its first line differs from one request to the next.
+                _add_paragraphs(turn.parts, [text.partition("\n")[2].lstrip("\n")])
+            case _:
+                _add_paragraphs(turn.parts, _contents(block))
         if is_marked(block.values):
-            turn.marks.append(len(turn.texts))
+            turn.marks.append(len(turn.parts))
 
     def _add_result(self, block: Fields) -> Iterator[None]:
         """A turn's results go before its text."""
         text = block.raw("content")
-        parts: list[str | dict[str, str]] = [text, "\n"] if isinstance(text, str) else []
+        parts: list[_Part] = [text] if isinstance(text, str) else []
         marks = []
         for part in () if parts else _blocks(block, "content"):
-            is_reference = part.raw("type") == "tool_reference"
-            parts += [
-                self._toolbox.introduce(part.required("tool_name", str)) if is_reference else self._text(part),
-                "\n",
-            ]
+            new: list[_Part] = []
+            if part.raw("type") == "tool_reference":
+                new.append(self._toolbox.introduce(part.required("tool_name", str)))
+            else:
+                _add_paragraphs(new, _contents(part))
+            new = new or [""]
+            parts += ["\n", *new] if _are_both_text(parts, new[0]) else new
             if is_marked(part.values):
-                marks.append(len(parts) - 1)
+                marks.append(len(parts))
             yield None
         label = ["Error: "] if block.optional("is_error", bool) else []
-        content = [*label, *parts[:-1]]
+        content = [*label, *parts]
         self.messages.append({"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": content})
         self._turn.has_results = True
         for count in marks:
-            self._hint(len(label) + count if count < len(parts) - 1 else ALL_PARTS)
+            self._hint(len(label) + count if count < len(parts) else ALL_PARTS)
         if is_marked(block.values):
             self._hint(ALL_PARTS)
 
-    def _text(self, block: Fields) -> str:
-        match block.required("type", str):
-            case "text":
-                return block.required("text", str)
-            case "search_result":
-                return _joined([*_strings(block, "title", "source"), *map(self._text, _blocks(block, "content"))])
-            case "document" if (source := block.child("source")).raw("type") in ("text", "content"):
-                texts = [*_strings(source, "data"), *map(self._text, _blocks(source, "content"))]
-                return _joined([*_strings(block, "title", "context"), *texts])
-            case kind:
-                self._unreadable = self._unreadable or block
-                return f"[{kind:.40} omitted: this model reads only text]"
-
     def _end_turn(self) -> None:
         turn = self._turn
-        message: dict[str, Any] = {"role": turn.role, "content": _joined(turn.texts)}
-        if any(0 < count < len(turn.texts) for count in turn.marks):
-            message["content"] = [turn.texts[0], *(f"\n\n{text}" for text in turn.texts[1:])]
-        if turn.thoughts and (reasoning := _joined(turn.thoughts)):
+        texts = [part for part in turn.parts if isinstance(part, str)]
+        is_plain = len(texts) == len(turn.parts) and not any(0 < count < len(texts) for count in turn.marks)
+        message: dict[str, Any] = {"role": turn.role, "content": "".join(texts) if is_plain else turn.parts}
+        if reasoning := "\n\n".join(filter(None, turn.thoughts)):
             message["reasoning_content"] = reasoning
         if turn.calls:
             message["tool_calls"] = turn.calls
         if message["content"] or (turn.role != "system" and not turn.has_results):
             self.messages.append(message)
         for count in turn.marks:
-            self._hint(count if 0 < count < len(turn.texts) else ALL_PARTS)
+            self._hint(count if 0 < count < len(turn.parts) else ALL_PARTS)
 
     def _hint(self, parts: int) -> None:
         """In the latest message."""
@@ -160,5 +149,28 @@ def _strings(owner: Fields, *names: str) -> list[str]:
     return [owner.optional(name, str) or "" for name in names]
 
 
-def _joined(texts: list[str]) -> str:
-    return "\n\n".join(filter(None, texts))
+def _contents(block: Fields) -> list[str | Attachment]:
+    """The chat layer decides what becomes of anything but text."""
+    match block.required("type", str):
+        case "text":
+            return [block.required("text", str)]
+        case "search_result":
+            return [*_strings(block, "title", "source"), *_nested(block)]
+        case "document" if (source := block.child("source")).raw("type") in ("text", "content"):
+            return [*_strings(block, "title", "context"), *_strings(source, "data"), *_nested(source)]
+        case kind:
+            return [Attachment(kind[:40], block.values, block.path)]
+
+
+def _nested(owner: Fields) -> list[str | Attachment]:
+    return [content for block in _blocks(owner, "content") for content in _contents(block)]
+
+
+def _add_paragraphs(parts: list[_Part], contents: Iterable[str | Attachment]) -> None:
+    for content in filter(None, contents):
+        parts.append(f"\n\n{content}" if _are_both_text(parts, content) else content)
+
+
+def _are_both_text(before: list[_Part], part: _Part) -> bool:
+    """Only then does a separator go between them: media has its own tokens for that."""
+    return bool(before) and not isinstance(before[-1], Attachment) and not isinstance(part, Attachment)

@@ -43,8 +43,18 @@ async def parse_request(body: Fields) -> MessageRequest:
     config = body.child("output_config")
     constraint = read_constraint(body, config.child("format") if "format" in config else body.child("output_format"))
     tools, choice = toolbox.tools or None, toolbox.settle()
+    chat = ChatRequest(
+        history.messages,
+        tools,
+        options,
+        choice,
+        constraint,
+        history.continues,
+        cache_hints=history.hints,
+        media_is_new=not history.has_answer,
+    )
     return MessageRequest(
-        ChatRequest(history.messages, tools, options, choice, constraint, history.continues, cache_hints=history.hints),
+        chat,
         model=model,
         stream=bool(body.optional("stream", bool)),
         omit_thinking=body.child("thinking").optional("display", str) == "omitted",

@@ -7,6 +7,7 @@ from ninfer.errors import NInferError, OverloadedError, QueueTimeout, RequestErr
 
 from ...http.content import json_response
 from ...http.messages import HttpError, Response
+from ..statuses import FETCH_STATUSES
 
 log = logging.getLogger("ninfer")
 
@@ -19,6 +20,8 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
         case HttpError():
             status, code = error.status, error.code
             kind = "server_error" if status >= 500 else kind
+        case RequestError() if error.code in FETCH_STATUSES:
+            status, kind, param, code = FETCH_STATUSES[error.code], "server_error", error.field, error.code
         case RequestError():
             status, param, code = 404 if error.code in _NOT_FOUND else 400, error.field, error.code
         case QueueTimeout():

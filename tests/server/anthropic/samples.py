@@ -1,5 +1,7 @@
 """Requests in the shape that Claude Code sends."""
 
+from base64 import b64encode
+
 
 def text(words):
     return {"type": "text", "text": words}
@@ -23,6 +25,12 @@ def assistant(content):
 
 
 CACHED = {"cache_control": {"type": "ephemeral"}}
+
+
+def image(data):
+    return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": b64encode(data).decode()}}
+
+
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
 READ = tool("Read", {"file_path": {"type": "string"}, "limit": {"type": "integer", "maximum": 9007199254740991}})
 SEARCH = tool("ToolSearch", {"query": {"type": "string"}})

@@ -8,10 +8,12 @@ from collections import Counter
 
 import pytest
 
+from ninfer.chat.vision import VisionOptions
 from ninfer_server.http.messages import Request
 from tests.chat.fakes import user
+from tests.chat.pictures import damaged_png, data_uri, png
 from tests.chat.scripted import thought, xml_call
-from tests.server.harness import MODEL
+from tests.server.harness import MODEL, scripted_server
 
 from .wire import CHAT, READ, RESPONSES, TEXT, TOOLS, schema_of
 
@@ -64,6 +66,30 @@ BODIES = {
     "/tokenize": {"messages": [user("a")], "prompt": "a"},
     "/detokenize": {"tokens": [97, 98]},
 }
+PICTURE, CUT = data_uri(png(8, 8)), data_uri(damaged_png())
+CHAT_PARTS = [
+    {"type": "image_url", "image_url": {"url": PICTURE, "detail": "low"}, **HINT},
+    {"type": "image", "image": CUT},
+    {"type": "video_url", "video_url": {"url": PICTURE}},
+    {"type": "input_audio", "input_audio": {"data": "AAAA"}},
+]
+INPUT_PARTS = [
+    {"type": "input_image", "image_url": PICTURE, "detail": "high", **HINT},
+    {"type": "input_image", "image_url": CUT},
+    {"type": "input_video", "video_url": "clip.mp4"},
+    {"type": "input_file", "file_data": CUT},
+]
+MESSAGES = [user(CHAT_PARTS), {"role": "tool", "content": CHAT_PARTS}, {"role": "assistant"}, user(CHAT_PARTS[:1])]
+ITEMS = [
+    user(INPUT_PARTS),
+    {"type": "function_call_output", "output": INPUT_PARTS},
+    {"role": "assistant", "content": "a"},
+]
+MEDIA_BODIES = {
+    CHAT: {"messages": MESSAGES},
+    RESPONSES: {"input": [*ITEMS, user(INPUT_PARTS[:1])]},
+    "/tokenize": {"messages": MESSAGES},
+}
 ODD = [None, True, False, 0, -1, 1.5, 2**64, 1e308, "", "\0", "<|im_end|>", "item_reference", [], [[]], [None], {}]
 
 
@@ -97,12 +123,22 @@ async def exchange(app, method, path, body):
 
 @pytest.mark.parametrize("route", BODIES)
 def test_no_request_makes_the_server_fail(server, route):
+    fuzz(server, route, COMMON | BODIES[route])
+
+
+@pytest.mark.parametrize("route", MEDIA_BODIES)
+def test_no_media_part_makes_the_server_fail(route):
+    with scripted_server(vision=VisionOptions(media_allow_private=False, any_path=False)) as server:
+        fuzz(server, route, {"model": MODEL} | MEDIA_BODIES[route], ROUNDS // 2)
+
+
+def fuzz(server, route, valid, rounds=ROUNDS):
     server.core.script, server.core.group = thought() + xml_call("patch", input="x"), 1000
-    valid, chance = COMMON | BODIES[route], random.Random(0)
+    chance = random.Random(0)
 
     async def run():
         assert await exchange(server.app, "POST", route, valid) == 200
-        return Counter([await exchange(server.app, "POST", route, mutated(valid, chance)) for _ in range(ROUNDS)])
+        return Counter([await exchange(server.app, "POST", route, mutated(valid, chance)) for _ in range(rounds)])
 
     statuses = asyncio.run(run())
-    assert min(statuses[200], statuses[400]) > ROUNDS // 20
+    assert min(statuses[200], statuses[400]) > rounds // 20

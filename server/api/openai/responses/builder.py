@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from ninfer.chat.attachments import AttachmentError
 from ninfer.chat.reply import CallDelta, Delta, Logprob, Reply
 
 from ....http.content import comment, event
@@ -61,10 +62,9 @@ class ResponseBuilder:
     def fail(self, error: Exception) -> Events:
         yield from self._close("incomplete")
         # Clients know only a few codes here.
-        self.response |= {
-            "status": "failed",
-            "error": {"code": "server_error", "message": describe(error)[1]["error"]["message"]},
-        }
+        status, body = describe(error)
+        code = "invalid_image" if isinstance(error, AttachmentError) and status == 400 else "server_error"
+        self.response |= {"status": "failed", "error": {"code": code, "message": body["error"]["message"]}}
         yield "failed", {"response": self.response}
 
     def _say(self, text: str) -> Events:

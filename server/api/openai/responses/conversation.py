@@ -4,6 +4,7 @@ from typing import Any
 
 import orjson
 
+from ninfer.chat.attachments import Attachment, kind_of
 from ninfer.chat.request import CacheHint
 
 from ...fields import Fields
@@ -13,7 +14,6 @@ from .tools import CUSTOM_ARGUMENT, SEARCH_NAME, Callee, Toolbox
 
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-_MEDIA_PARTS = {"input_image": "image_url", "input_video": "video_url"}
 
 
 class Conversation:
@@ -79,7 +79,7 @@ class Conversation:
     def _result(self, item: Fields, content: object) -> None:
         self._append({"role": "tool", "tool_call_id": item.optional("call_id", str), "content": content}, item)
 
-    def _content(self, item: Fields, name: str) -> str | list[dict[str, Any]]:
+    def _content(self, item: Fields, name: str) -> str | list[dict[str, Any] | Attachment]:
         value = item.raw(name)
         if isinstance(value, str):
             return value
@@ -92,14 +92,16 @@ class Conversation:
 
     def _text(self, item: Fields, name: str) -> str:
         content = self._content(item, name)
-        return content if isinstance(content, str) else "".join([part.get("text", "") for part in content])
+        if isinstance(content, str):
+            return content
+        return "".join([part.get("text", "") for part in content if isinstance(part, dict)])
 
 
-def _part(part: Fields) -> dict[str, Any]:
+def _part(part: Fields) -> dict[str, Any] | Attachment:
     """The chat layer decides what becomes of anything but text."""
     kind = part.required("type", str)
     if kind in _TEXT_PARTS or kind == "refusal":
         return {"type": "text", "text": part.required("refusal" if kind == "refusal" else "text", str)}
-    if media := _MEDIA_PARTS.get(kind):
-        return {"type": media, media: {"url": part.raw(media)}}
+    if media := kind_of(part.values):
+        return Attachment(media, part.values, part.path)
     return {"type": kind}

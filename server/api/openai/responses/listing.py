@@ -42,4 +42,10 @@ def _in_full(item: Item) -> Item:
     if item["type"] == "message" and not isinstance(item.get("content"), list):
         kind = {"type": "output_text", "annotations": []} if item["role"] == "assistant" else {"type": "input_text"}
         item["content"] = [kind | {"text": item.get("content") or ""}]
+    elif item["type"] == "message":
+        item["content"] = [_with_detail(part) for part in item["content"]]
     return item
+
+
+def _with_detail(part: Item) -> Item:
+    return part | {"detail": part.get("detail") or "auto"} if part["type"] == "input_image" else part

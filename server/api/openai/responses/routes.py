@@ -72,4 +72,4 @@ class Responses:
         # Without the salt, a later turn would put the whole conversation where other tenants can hit it.
         options = request.chat.options
         inherited = ChatOptions(preserve_thinking=options.preserve_thinking, cache_salt=options.cache_salt)
-        return self._store.put(response["id"], Record(orjson.dumps(response), orjson.dumps(request.items), inherited))
+        return self._store.put(response["id"], Record.of(response, request.items, inherited))
