@@ -24,7 +24,7 @@ from .policy import ABSENT, CachePolicy, Numbers, Swaps
 from .store import ExpertStore
 from .usage import Usage
 
-_BATCH_BYTES = 128 << 20  # a few milliseconds of the link, which the misses need too
+_BATCH_BYTES = 256 << 20  # some milliseconds of the link, which the misses need too
 _STEPS_BETWEEN_SURVEYS = 8
 _STEPS_BEFORE_WINDOWS_CACHE = 16  # so that the rounds between a prompt's chunks do not refill them
 

@@ -82,3 +82,21 @@ def test_a_measurement_that_cannot_be_made_fails_in_one_line(flags, cause, capsy
     assert main(["random:tiny", "--device", "cpu", "--log-level", "off", *SMALL, "--prefill", "none", *flags]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_offload_reports_the_hit_rate_and_the_bytes_of_each_route(backend, capsys):
+    flags = "--expert-cache 0 --host-expert-share 1 --prefill 300 --depths 20 --lanes 1 --tokens 16"
+    command = ["random:tiny-moe", "--device", str(backend), *flags.split()]
+    assert main([*command, "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    homes, prefill, decode = report["offload"], report["prefill"][0]["offload"], report["decode"][0]["offload"]
+    assert (homes["experts"], homes["cached"], homes["disk_bytes"]) == (128, 0, 0)
+    assert prefill["streamed_bytes"] == homes["host_bytes"]
+    # Rounds are in flight at both ends of a measurement.
+    assert decode["computed_bytes"] == pytest.approx(homes["host_bytes"] * 8 / 32, rel=0.25)
+    assert decode["hit_rate"] < 0.1
+    assert decode["fetched_bytes"] == decode["streamed_bytes"] == decode["promoted_bytes"] == 0
+
+    assert main(command) == 0
+    table = capsys.readouterr().out
+    assert "Offload: 0 of 128 experts cached" in table and "\ndecode 1 x 20 " in table

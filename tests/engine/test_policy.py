@@ -27,11 +27,11 @@ def cpu(shape):
 
 
 class Simulation:
-    def __init__(self, cost, lanes=1, kinds=DRAFTING + COPYING, seed_cost=None):
+    def __init__(self, cost, lanes=1, kinds=DRAFTING + COPYING, seed_cost=None, fickle=False):
         self.cost, self.random = cost, random.Random(0)
         self.limits = Limits(lanes, 1000, 100, 100, 100, (PLAIN, *kinds))
         seeds = {shape: (seed_cost or cost)(shape) for shape in decode_shapes(self.limits)}
-        self.policy = AdaptivePolicy(self.limits, seeds)
+        self.policy = AdaptivePolicy(self.limits, seeds, fickle=fickle)
         self.lanes = [Lane(None, slot, known=1) for slot in range(lanes)]
         self.in_flight = deque()
 
@@ -127,3 +127,21 @@ def test_unmeasured_shapes_are_estimated_from_the_measured():
     simulation.policy = AdaptivePolicy(simulation.limits, {shape: cpu(shape) for shape in few})
     simulation.run(3, 0.5)
     assert list(simulation.chosen) == [PLAIN]
+
+
+def with_misses(each_row):
+    return lambda shape: mtp(shape) + each_row * shape.rows
+
+
+def test_rounds_of_padding_miss_no_expert_so_real_timings_take_over():
+    simulation = Simulation(with_misses(12), seed_cost=mtp, fickle=True)
+    simulation.run(100, 0.76)
+    assert simulation.run(5000, 0.76) > 0.95 * simulation.best_fixed(0.76)
+
+
+def test_what_a_cold_expert_cache_made_dear_is_tried_again():
+    simulation = Simulation(with_misses(12), seed_cost=mtp, fickle=True)
+    simulation.run(300, 0.9)
+    simulation.cost = with_misses(0.1)
+    simulation.run(4000, 0.9)
+    assert simulation.run(500, 0.9) > 0.92 * simulation.best_fixed(0.9)

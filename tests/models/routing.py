@@ -40,7 +40,7 @@ def watching_routers():
             count = len(layer.routed)
             logits = buffer.view((rows.shape[0], row_stride(count + 1)), np.float32).download()[:, :count]
             best = np.argsort(-logits, axis=1, kind="stable")[:, : layer.chosen]
-            for (slot, position, _), experts in zip(rows.download().tolist(), best, strict=True):
+            for (slot, position, *_), experts in zip(rows.download().tolist(), best, strict=True):
                 chosen[slot, position].append(experts)
         choices.update(chosen)
 
@@ -61,11 +61,12 @@ def run_as_routed(model, texts, places, choices):
         taken.append(offered[-1].gather(1, experts))
         return outputs[0], taken[-1].softmax(1).to(outputs[0].dtype), experts
 
-    for layer in model.model.layers:
-        layer.mlp.gate.register_forward_hook(reroute)
+    hooks = [layer.mlp.gate.register_forward_hook(reroute) for layer in model.model.layers]
     for slot, text in enumerate(texts):
         chosen = np.array([choices[slot, position] for position in range(len(text))])
         routes = iter(torch.tensor(chosen, device=model.device).unbind(1))
         logits.append(model(torch.tensor([text], device=model.device), use_cache=False).logits[0])
+    for hook in hooks:
+        hook.remove()
     logits = torch.stack([logits[text][position] for text, position in places]).float()
     return [tensor.cpu().numpy() for tensor in (logits, torch.cat(offered), torch.cat(taken))]

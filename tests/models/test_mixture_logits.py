@@ -2,13 +2,14 @@
 
 import logging
 import shutil
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
 
 from ninfer.weights import loader
+from tests.offload.restless import stir_the_cache
 from tests.weights.artifact.rig import configs_of, small
 from tests.weights.artifact.test_values import scattered
 from tests.weights.artifact.writer import write
@@ -107,10 +108,33 @@ def test_eight_lanes_across_chunks_and_pages(tmp_path, backend):
     check(tmp_path, backend, SHALLOW, "nvidia", lanes=EIGHT_LANES | {"decoded": 6}, multimodal=True)
 
 
+@pytest.fixture(scope="module")
+def at_real_width(tmp_path_factory):
+    """Compares, with one checkpoint and one pair of oracles for every call."""
+    folder = tmp_path_factory.mktemp("real-width")
+    try:
+        values = publish(folder, REAL_WIDTH, "nvidia", device="cuda", multimodal=True)
+        oracles = cache(partial(loaded_model, REAL_WIDTH, values, device="cuda"))
+        yield partial(compare, folder, 0, oracles, REAL_WIDTH["vocab_size"], EIGHT_LANES | {"decoded": 6})
+        oracles.cache_clear()
+    finally:
+        shutil.rmtree(folder)  # it takes gigabytes
+
+
 @pytest.mark.gpu
 @pytest.mark.large
-def test_the_real_width(tmp_path):
-    try:
-        check(tmp_path, 0, REAL_WIDTH, "nvidia", lanes=EIGHT_LANES | {"decoded": 6}, oracle="cuda", multimodal=True)
-    finally:
-        shutil.rmtree(tmp_path)  # it takes gigabytes
+def test_the_real_width(at_real_width):
+    at_real_width()
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_the_real_width_with_every_route_and_a_changing_cache(at_real_width, monkeypatch):
+    stir_the_cache(monkeypatch)
+
+    def check_routes(workspace):
+        stats = workspace.offload.stats()
+        assert stats.hit_rate and stats.computed_bytes and stats.fetched_bytes
+        assert stats.streamed_bytes and stats.promoted_bytes
+
+    at_real_width(expert_cache=256 << 20, host_expert_share=0.5, afterwards=check_routes)
