@@ -19,4 +19,15 @@ NINFER_SHARED PatchPlace place_of(const NinferGrid& grid, int patch) {
           block % across * kSide + index % kSide};
 }
 
+// The two entries on one axis of NinferPatches.places that a patch lies between.
+struct Neighbours {
+  NINFER_SHARED Neighbours(int64_t index, int count, int side)
+      : low(index * (side - 1) / (count - 1)),
+        high(low + (low < side - 1)),
+        share(float(index * (side - 1) % (count - 1)) / float(count - 1)) {}
+
+  int64_t low, high;
+  float share;  // of the higher
+};
+
 }  // namespace ninfer

@@ -24,17 +24,6 @@ void cut_patch(const NinferPatches& op, PatchPlace place, NinferBf16* values) {
   }
 }
 
-// The two entries on one axis of the table that a patch lies between.
-struct Neighbours {
-  Neighbours(int64_t index, int count, int side)
-      : low(index * (side - 1) / (count - 1)),
-        high(std::min<int64_t>(low + 1, side - 1)),
-        share(float(index * (side - 1) % (count - 1)) / float(count - 1)) {}
-
-  int64_t low, high;
-  float share;  // of the higher
-};
-
 void blend_places(const NinferPatches& op, PatchPlace place, float* residual) {
   const Neighbours down(place.row, op.grid.rows, op.places_side), across(place.column, op.grid.columns, op.places_side);
   const auto blend = [](Floats low, Floats high, float share) { return low + (high - low) * share; };
