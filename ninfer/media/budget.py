@@ -4,6 +4,7 @@ import threading
 import weakref
 from typing import Self
 
+from .deadline import Deadline
 from .error import BUSY, TOO_LARGE, MediaError, in_units
 
 
@@ -12,7 +13,6 @@ class Budget:
         self.used = 0
         self._capacity = capacity
         self._purpose = purpose
-        self._closed = False
         self._changed = threading.Condition()  # re-entrant: the collector may end a lease at any point
 
     def check(self, size: int) -> None:
@@ -21,9 +21,11 @@ class Budget:
             limit = f"--media-live-capacity leaves {in_units(self._capacity)} for {self._purpose}"
             raise MediaError(f"it needs {in_units(size)} of memory, and {limit}", TOO_LARGE)
 
-    def take(self, size: int, wait: float) -> None:
+    def take(self, size: int, patience: Deadline | None) -> None:
+        """Without patience, it refuses at once."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self.used + size <= self._capacity, wait)
+            while patience and self.used + size > self._capacity:
+                self._changed.wait(patience.slice())
             if self.used + size > self._capacity:
                 cause = f"other media fills the memory that --media-live-capacity leaves for {self._purpose}"
                 raise MediaError(cause, BUSY)
@@ -34,12 +36,6 @@ class Budget:
             self.used -= size
             self._changed.notify_all()
 
-    def close(self) -> None:
-        """Ends every wait."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
 
 class Lease:
     """A share of a budget, until the end of a `with` block."""
@@ -48,10 +44,10 @@ class Lease:
         self._budget = budget
         self._size = 0
 
-    def grow_to(self, size: int, wait: float = 0) -> None:
+    def grow_to(self, size: int, patience: Deadline | None = None) -> None:
         if size > self._size:
             self._budget.check(size)
-            self._budget.take(size - self._size, wait)
+            self._budget.take(size - self._size, patience)
             self._size = size
 
     def pass_to(self, owner: object, size: int) -> None:

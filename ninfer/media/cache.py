@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 Value = TypeVar("Value")
@@ -36,19 +36,22 @@ class Cache:
                 return value
             making: Future[Value] = self._underway.setdefault(key, mine)
         if making is not mine:
-            return making.result()
+            try:
+                return making.result()
+            except CancelledError:  # its maker's request has gone, but this one has not
+                return self.obtain(key, make, valid)
         try:
-            value, size = make()
-            self._keep(key, value, size + _OVERHEAD)
-            mine.set_result(value)
-            return value
+            try:
+                value, size = make()
+                self._keep(key, value, size + _OVERHEAD)
+            finally:
+                with self._lock:
+                    del self._underway[key]
         except BaseException as error:
             mine.set_exception(error)
             raise
-        finally:
-            with self._lock:
-                del self._underway[key]
-            del mine, making  # or an error's traceback would form a cycle, which holds the file
+        mine.set_result(value)
+        return value
 
     def forget(self, key: Hashable) -> None:
         with self._lock:

@@ -26,7 +26,7 @@ def check_mp4(data: bytes) -> None:
         elif kind == b"smhd":
             pcm = True  # sound, so far
         elif kind == b"stts":
-            pcm &= body[4:8] == body[12:16] == b"\0\0\0\1"  # its samples are indexed by the chunk
+            pcm &= int.from_bytes(body[4:8]) == int.from_bytes(body[12:16]) == 1  # its samples are indexed by the chunk
         elif kind in (b"stsz", b"stz2") and not pcm:
             samples += int.from_bytes(body[8:12])
         elif kind == b"trun":

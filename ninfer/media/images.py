@@ -2,25 +2,30 @@
 
 import io
 import struct
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import IO, cast
 
 import numpy as np
 from PIL import BmpImagePlugin, ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 from PIL.ImageFile import ImageFile
 
-from .content import PIECE, let_others_run
+from .content import PIECE, Collector, let_others_run
 from .error import TOO_LARGE, MediaError
 from .formats import identify
-from .preprocessing import Layout, Rules
+from .preprocessing import Layout, Rules, check_shape
 from .resize import Pixels, resize_into
 
 MAX_PIXELS = 1 << 27
 _MOST_HEADER_READS = 20_000
 _MOST_PNG_CHUNKS = 100_000
+_MOST_GIF_BLOCKS = 1 << 20
+_LARGEST_RUN_LENGTH_BMP = 1 << 22  # in pixels and in bytes; Pillow decodes those in Python
 _MOST_JPEG_SCANS = 100  # each is a pass over the whole image; encoders write about ten
+_LOADING = threading.Lock()  # a caller's image may load lazily, and be in a request twice
 
 # Not Image.open, whose own bomb check is a global setting and a warning.
 _READERS: dict[str, type[ImageFile]] = {
@@ -55,10 +60,13 @@ def probe(data: bytes, rules: Rules) -> ImagePlan:
         exif = _check_png(data) if name == "PNG" else None
         image = _READERS[name](file := _Header(data))
         width, height = image.size
-        if width * height > MAX_PIXELS:
-            raise MediaError(f"it has {width}x{height} pixels, and the limit is {MAX_PIXELS:,}", TOO_LARGE)
+        _check_size(width, height)
         if name == "JPEG":
             _check_jpeg(data, file.tell())
+        elif name == "GIF":
+            _check_gif(data, image.tile[0].offset)
+        elif name == "BMP":
+            _check_bmp(data, image)
         orientation = _orientation(image, exif)
     if orientation >= 5:
         width, height = height, width
@@ -72,6 +80,33 @@ def decode(data: bytes, plan: ImagePlan, out: Pixels) -> None:
     with _as_media_errors(plan.format):
         image = _as_rgb(_READERS[plan.format](io.BytesIO(data)))
         resize_into(out[0, 0], image, _TURNS.get(plan.orientation))
+
+
+def serialize(image: object, into: Collector) -> None:
+    """Writes a caller's Pillow image as a file, which then has a digest like any other."""
+    if not isinstance(image, Image.Image):
+        raise MediaError(f"it must be a URL, a path, bytes or a Pillow image, not {type(image).__name__}")
+    with _as_media_errors("image"):
+        _check_size(*image.size)
+        with _LOADING:
+            flat = _as_rgb(image).copy()
+        turn = _TURNS.get(_orientation(image, None))
+        (flat if turn is None else flat.transpose(turn)).save(cast(IO[bytes], _Sink(into)), "BMP")
+
+
+class _Sink:
+    def __init__(self, into: Collector) -> None:
+        self._into = into
+
+    def write(self, piece: bytes) -> None:
+        self._into.add(piece)
+        let_others_run()
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise MediaError(f"it has {width}x{height} pixels, and the limit is {MAX_PIXELS:,}", TOO_LARGE)
+    check_shape(height, width)
 
 
 @contextmanager
@@ -128,6 +163,28 @@ def _check_jpeg(data: bytes, start: int) -> None:
             return
         let_others_run()
     raise ValueError("it ends early")
+
+
+def _check_gif(data: bytes, at: int) -> None:
+    """A frame is a chain of blocks, each with its length in front."""
+    for block in range(_MOST_GIF_BLOCKS):
+        if at >= len(data):
+            raise ValueError("it ends early")
+        if not data[at]:
+            return
+        at += 1 + data[at]
+        if block % 4096 == 4095:
+            let_others_run()
+    raise ValueError("it has too many blocks")
+
+
+def _check_bmp(data: bytes, image: ImageFile) -> None:
+    decoder, _, start, arguments = image.tile[0]
+    if decoder != "raw":
+        if max(len(data), image.width * image.height) > _LARGEST_RUN_LENGTH_BMP:
+            raise MediaError("it is too large for a run-length encoded BMP; send it as PNG", TOO_LARGE)
+    elif isinstance(arguments, tuple) and start + arguments[1] * image.height > len(data) + 3:  # less a row's padding
+        raise ValueError("it ends early")
 
 
 def _orientation(image: Image.Image, exif: bytes | None) -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 class MediaOptions:
     root: Path | None = None  # a path that is given as a string must be under this folder
     allow_private_addresses: bool = False
-    image_tokens: int = 16_384  # larger items are scaled down to these
-    video_tokens: int = 16_384
+    image_tokens: int = 16_384  # a larger image, or picture of a video, is scaled down to this
+    video_tokens: int = 16_384  # and a whole video to this
     cache_capacity: int = 1 << 30  # downloads, and what is known of each file
     live_capacity: int = 2 << 30  # half for the files of unfinished requests, and half for decoding and its pixels
     preprocess_threads: int | None = None  # None: half the cores, and at most 8

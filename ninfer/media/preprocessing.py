@@ -42,15 +42,16 @@ class Rules:
     fps: float = 2
     min_frames: int = 4
     max_frames: int = 768
-    tokens: int | None = None
+    tokens: int = 1 << 30  # the budgets: of the whole item, and of each picture
+    picture_tokens: int = 1 << 30
 
-    def within(self, tokens: int) -> Self:
-        return replace(self, tokens=max(1, tokens))
+    def within(self, tokens: int, picture_tokens: int) -> Self:
+        return replace(self, tokens=max(1, tokens), picture_tokens=max(1, min(tokens, picture_tokens)))
 
     def frame_count(self, seconds: float, total: int) -> int:
         count = min(max(int(seconds * self.fps), self.min_frames), self.max_frames, total)
         # A small budget buys fewer frames, since tiny ones would show nothing.
-        return min(count, 2 * max(1, self.tokens // _FEWEST_TOKENS_A_PAIR)) if self.tokens else count
+        return min(count, 2 * max(1, self.tokens // _FEWEST_TOKENS_A_PAIR))
 
     def image_size(self, height: int, width: int) -> tuple[int, int]:
         check_shape(height, width)
@@ -65,7 +66,8 @@ class Rules:
     def _size(self, height: int, width: int, pictures: int, depth: int) -> tuple[int, int]:
         """The floating-point operations are in transformers' order, since a last bit can change a rounding."""
         unit, frames = self.patch * self.merge, pictures * depth
-        max_area = min(self.max_area, self.tokens * depth * unit**2) if self.tokens else self.max_area
+        tokens = min(self.tokens, pictures * self.picture_tokens)
+        max_area = min(self.max_area, tokens * depth * unit**2)
         min_area = min(self.min_area, max_area)
         rows, columns = round(height / unit), round(width / unit)
         if frames * rows * columns * unit**2 > max_area:
@@ -75,7 +77,7 @@ class Rules:
             grow = math.sqrt(min_area / (frames * height * width))
             rows, columns = (math.ceil(side * grow / unit) for side in (height, width))
         # Rounding up can pass the model's area, but a budget is a promise.
-        while self.tokens and pictures * rows * columns > self.tokens and rows * columns > 1:
+        while pictures * rows * columns > tokens and rows * columns > 1:
             rows, columns = (rows - 1, columns) if rows > columns else (rows, columns - 1)
         return rows * unit, columns * unit
 

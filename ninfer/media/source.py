@@ -1,9 +1,13 @@
 """Where an item comes from, and how it is to be read."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
+from os import PathLike
+from typing import TYPE_CHECKING
 
 from .preprocessing import Kind
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Source:
     kind: Kind
     # A string is a data URI, an http(s) URL, or a file URL or path under the root. A Path may be anywhere: no JSON
     # can hold one, so it comes from the program's own user.
-    location: str | Base64 | bytes | Path = field(repr=False)
+    location: "str | Base64 | bytes | PathLike[str] | Image" = field(repr=False)
     detail: str = "auto"
     # The model has already answered it, so its URL stands for what was fetched then, however long ago.
     earlier_turn: bool = False

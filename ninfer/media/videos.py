@@ -28,7 +28,9 @@ _THREADS = 4
 _FRAMES_IN_DECODER = 12  # references and threads; an estimate
 _DEMUXERS = {"MP4": ("mov", check_mp4), "WebM": ("matroska", check_webm)}
 _DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mpeg2video", "mjpeg", "prores")
-_TURNS = {  # by the signs of the display matrix's a, b, c and d; where a is 0, the sides swap
+_TURNS: dict[
+    tuple[int, ...], Image.Transpose
+] = {  # by the signs of the display matrix's a, b, c and d; where a is 0, the sides swap
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
@@ -54,8 +56,9 @@ def probe(data: bytes, rules: Rules, deadline: Deadline, reserve: Callable[[int]
     name = identify(data, "video")
     _DEMUXERS[name][1](data)
     with _open(data, name) as (container, stream):
-        reserve(_working_bytes(stream.codec_context.width * stream.codec_context.height, 8))
-        first = next(_decode(stream, _packets(container, stream, deadline), MAX_FRAME_PIXELS, threads=1), None)
+        claimed = stream.codec_context.width * stream.codec_context.height
+        reserve(_working_bytes(claimed, 8))
+        first = next(_decode(stream, _packets(container, stream, deadline), claimed, threads=1), None)
         if first is None or first.pts is None:
             raise MediaError("it is a corrupt video: no frame can be decoded")
     signs = _display_signs(first)
@@ -94,10 +97,8 @@ def _fill(out: Pixels, data: bytes, plan: VideoPlan, deadline: Deadline, skippin
     done, converter = 0, VideoReformatter()
     with _open(data, plan.format) as (container, stream):
         packets = enumerate(_packets(container, stream, deadline))
-        # A recording of a window changes size with the window; twice the first frame's allows for that and for padding.
-        most_pixels = min(max(2 * plan.frame_pixels, 1920 * 1088), MAX_FRAME_PIXELS)
         for key, last in plan.runs if skipping else [(0, MAX_SAMPLES)]:
-            for frame in _decode(stream, _between(packets, key, last), most_pixels, _THREADS):
+            for frame in _decode(stream, _between(packets, key, last), plan.frame_pixels, _THREADS):
                 if frame.pts is None or frame.pts < plan.starts[done]:
                     continue
                 if frame.is_corrupt or (skipping and frame.pts != plan.starts[done]):
@@ -209,12 +210,14 @@ def _between(packets: Iterator[tuple[int, Any]], first: int, last: int) -> Itera
             return
 
 
-def _decode(stream: av.VideoStream, packets: Iterable[Any], most_pixels: int, threads: int) -> Iterator[av.VideoFrame]:
+def _decode(stream: av.VideoStream, packets: Iterable[Any], frame_pixels: int, threads: int) -> Iterator[av.VideoFrame]:
     """`packets` start at a key frame."""
     decoder, start = stream.codec_context, None
     if decoder.is_open:
         decoder.flush_buffers()
     else:
+        # A recording of a window changes size with the window, and decoders pad.
+        most_pixels = max(2 * frame_pixels, 2048 * 1152)
         decoder.options = {"max_pixels": str(most_pixels), "err_detect": "explode"}
         decoder.thread_type, decoder.thread_count = "AUTO", threads
     for packet in packets:
