@@ -179,7 +179,7 @@ def test_a_disk_that_never_answers_is_a_failure(rig, rng):
 
 
 class Pleader:
-    """Plays a device that wakes nobody, as a GPU does."""
+    """Plays a device, which never wakes the host."""
 
     def __init__(self, rig):
         self.mixture = Scattered(rig, experts=16, chosen=4)
@@ -190,7 +190,7 @@ class Pleader:
         self._count = 0
 
     def host(self, **options):
-        host, self.homes = native_host(self.mailbox, [self.mixture], **options)
+        host, self.homes = native_host(self.mailbox, [self.mixture], tiled=False, **options)
         return host
 
     def post(self, pair_counts):
@@ -283,6 +283,14 @@ def test_spinning_threads_fall_asleep_wake_up_and_answer_a_step_that_nobody_anno
         await_true(lambda: all(map(is_asleep, threads)))
         assert pleader.computed([1, 1]) == [0, 1]
     await_true(lambda: not threads & thread_ids())
+
+
+def test_beside_a_gpu_a_host_that_may_not_spin_still_answers(pleader):
+    pleader.mixture.rig.device.is_gpu = True
+    with pleader.host(spins=False, share=0.5) as host:
+        for _ in range(20):
+            host.wake()
+            assert pleader.computed([2, 1]) == [1]
 
 
 def test_each_thread_runs_where_it_is_told(pleader):
