@@ -100,7 +100,7 @@ def small_configs(*components, **text):
     configs = {
         "text": text_config(128, 4, (2, 1), (1, 2), **text),
         "mtp": {"architectures": ["Qwen3_5MTP"]},
-        "vision": vision_config(1, 48, 80, 2, 16, 4),
+        "vision": vision_config(1, 144, 80, 2, 16, 8),
         "dflash": drafter_config("dflash", ["sliding", "full"], 128, 128, [0, 2], 300, (2, 1)),
         "dflash2": drafter_config("dflash2", ["sliding"], 128, 128, [0, 2], 300, (2, 1), rank=32),
     }

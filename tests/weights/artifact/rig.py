@@ -21,7 +21,7 @@ from .writer import encode_model
 
 EVERYTHING = ("mtp", "vision", "dflash", "dflash2")
 RESOURCES = {
-    "tokenizer.json": byte_tokenizer().to_str().encode(),
+    "tokenizer.json": byte_tokenizer(vision=True).to_str().encode(),
     "tokenizer_config.json": b'{"eos_token": "<|im_end|>"}',
     "chat_template.jinja": stand_in.TEMPLATE.encode(),
     "generation_config.json": b'{"eos_token_id": [256, 258], "temperature": 0.5}',
