@@ -94,9 +94,11 @@ def _plan_model(
     checkpoint = source.open_checkpoint()
     formats = StateFormats.named(options.kv_dtype, options.linear_state_dtype)
 
+    blank = Loader(device, checkpoint, _format(options.quantize))
+
     def lay_out(residence: _Residence) -> tuple[Loader, Decoder]:
         tables = Tables(_format(options.quantize_embedding), _format(options.quantize_head), residence.host_embedding)
-        loader = Loader(device, checkpoint, _format(options.quantize), tables, offloads=residence.offloads)
+        loader = blank.afresh(tables, offloads=residence.offloads)
         return loader, build(config, loader, formats)
 
     residences = _residences(options)

@@ -1,12 +1,14 @@
 """Reads the device's counts of the rows that choose each expert, beside the queue and from any thread."""
 
 import threading
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..backend import transfers
 from ..backend.memory import Arena
+from ..errors import DeviceError
 
 
 class Usage:
@@ -28,9 +30,9 @@ class Usage:
 
     def lookups(self) -> int:
         """All that pleading programs have counted."""
-        with self._lock:
+        with self._lock, suppress(DeviceError):  # which is for the engine's thread to report
             self._read()
-            return self._lookups
+        return self._lookups
 
     def close(self) -> None:
         """The device is left alone from now on."""

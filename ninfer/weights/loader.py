@@ -68,11 +68,19 @@ class Loader:
         self._constants: list[tuple[Tensor, NDArray[np.float32]]] = []
         self._parts: list[Part] = []
         self._offloaded: list[BankRuns] = []
+        self._found_experts: dict[str, tuple[Sequence[Run], Sequence[Run]]] = {}
+
+    def afresh(self, tables: Tables, *, offloads: bool) -> Self:
+        """With nothing placed. It is spared the search for the experts, which may be 100,000 tensors."""
+        other = type(self)(self.arena.device, self.checkpoint, self._quantize, tables, offloads=offloads)
+        other._found_experts = self._found_experts
+        return other
 
     def reading(self, checkpoint: Checkpoint, quantize: Format | None) -> Self:
         """A loader for a drafter. What it places is counted, allocated and filled with this one's."""
         other = copy.copy(self)
         other.checkpoint, other._quantize, other.offloads = checkpoint, quantize, False
+        other._found_experts = {}
         return other
 
     def reserve(self, kind: Encoding | Format, outputs: int, inputs: int) -> Matrix:
@@ -142,12 +150,9 @@ class Loader:
 
     def experts(self, module: str, count: int, width: int, hidden: int) -> ExpertBank:
         """From two fused tensors, or from a module for each expert."""
-        if f"{module}.gate_up_proj" in self.checkpoint:
-            gate_up: Sequence[Run] = self._find(f"{module}.gate_up_proj", count * 2 * width, hidden).runs
-            down: Sequence[Run] = self._find(f"{module}.down_proj", count * hidden, width).runs
-        else:
-            gate_up, down = self._mlp_runs([f"{module}.{index}" for index in range(count)], width, hidden)
-        gate_up, down = self._as_bank(module, "gate and up", gate_up), self._as_bank(module, "down", down)
+        if module not in self._found_experts:
+            self._found_experts[module] = self._expert_runs(module, count, width, hidden)
+        gate_up, down = self._found_experts[module]
         arena = Arena(self.arena.device) if self.offloads else self.arena
         bank = ExpertBank.reserve(arena, count, gate_up[0].source.encoding, down[0].source.encoding, hidden, width)
         runs = BankRuns(bank, gate_up, down)
@@ -180,7 +185,7 @@ class Loader:
                 with transit(layer) as memory:
                     fill_all(runs.parts_in(memory))
             self.arena.device.synchronize()
-        del self._constants, self._parts, self._offloaded, self.checkpoint
+        del self._constants, self._parts, self._offloaded, self._found_experts, self.checkpoint
 
     def _find(self, module: str, outputs: int, inputs: int) -> Stacked:
         if inputs % NVFP4_GROUP:
@@ -199,6 +204,14 @@ class Loader:
             gate_up += runs
             down += self._find(f"{module}.down_proj", hidden, width).runs
         return gate_up, down
+
+    def _expert_runs(self, module: str, count: int, width: int, hidden: int) -> tuple[Sequence[Run], Sequence[Run]]:
+        if f"{module}.gate_up_proj" in self.checkpoint:
+            gate_up: Sequence[Run] = self._find(f"{module}.gate_up_proj", count * 2 * width, hidden).runs
+            down: Sequence[Run] = self._find(f"{module}.down_proj", count * hidden, width).runs
+        else:
+            gate_up, down = self._mlp_runs([f"{module}.{index}" for index in range(count)], width, hidden)
+        return self._as_bank(module, "gate and up", gate_up), self._as_bank(module, "down", down)
 
     def _as_bank(self, module: str, side: str, runs: Sequence[Run]) -> Sequence[Run]:
         placed = self._as_one(runs)

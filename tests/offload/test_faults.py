@@ -3,6 +3,7 @@
 import errno
 import logging
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,16 +29,10 @@ def on_disk(mixture, sizes, backend, tmp_path):
 
 @pytest.fixture
 def disk(monkeypatch):
-    """Reads of the experts in `bad` fail, and those that were asked for are in `asked`."""
-
-    class Disk:
-        def __init__(self):
-            self.bad, self.asked = set(), set()
-
-    disk, extents = Disk(), ExpertFile._extents
+    """Reads of the experts in `bad` fail."""
+    disk, extents = SimpleNamespace(bad=set()), ExpertFile._extents
 
     def misdirected(file, experts, buffers):
-        disk.asked.update(experts)
         found = zip(experts, extents(file, experts, buffers), strict=True)
         return [extent._replace(file=-1) if expert in disk.bad else extent for expert, extent in found]
 
