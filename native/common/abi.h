@@ -7,7 +7,9 @@
 extern "C" {
 #include "../include/ninfer.h"
 #include "../include/ninfer_experts.h"
+#include "../include/ninfer_index.h"
 #include "../include/ninfer_ops.h"
+#include "../include/ninfer_streams.h"
 #include "../include/ninfer_vision.h"
 }
 #pragma GCC visibility pop

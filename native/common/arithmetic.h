@@ -35,7 +35,8 @@ NINFER_SHARED bool writes_residual(const NinferMatmul& op) {
   return op.epilogue == NINFER_ADD_RESIDUAL || op.epilogue == NINFER_SET_RESIDUAL;
 }
 
-NINFER_SHARED int rotary_position(const NinferAttention& op, const NinferRow& row, int pair) {
+template <class Op>
+NINFER_SHARED int rotary_position(const Op& op, const NinferRow& row, int pair) {
   if (op.height_pairs == 0 && op.width_pairs == 0) return row.position;
   if (pair % 3 == 1 && pair / 3 < op.height_pairs) return row.position - row.lags[1];
   if (pair % 3 == 2 && pair / 3 < op.width_pairs) return row.position - row.lags[2];

@@ -1,4 +1,4 @@
-// The ops that a program can hold, one struct each, but for those in ninfer_experts.h and ninfer_vision.h. Both
+// The ops that a program can hold, one struct each, but for those that have a header of their own. Both
 // backends compute what is written here.
 //
 // Arrays are row-major and start on 16-byte boundaries. Strides count elements unless they are named in bytes.
@@ -23,6 +23,8 @@ enum {
   NINFER_SELECTOR_CANDIDATES = 16,
   NINFER_MOST_ODDS = 20,
   NINFER_MOST_STOPS = 4,
+  NINFER_BLOCK_TOKENS = 4,  // what sparse attention selects at once
+  NINFER_MOST_SELECTED = 512,
   NINFER_IN_PROMPT = 0x40000000,  // a flag in NinferDraws.counts
 };
 
@@ -337,6 +339,10 @@ typedef struct {
   int32_t ring_pages;
   int64_t slot_bytes;
   NinferBf16* out;  // [rows, query_heads * head_size]
+  // Unless null, [rows, budget], as NinferIndex leaves it: a query sees only those blocks, and the tokens of its own
+  // block if that is incomplete. There must be no window and no ring, and at most 16 query heads to a KV head.
+  const int32_t* selected;
+  int32_t budget;
 } NinferAttention;
 
 // What one token does to one head's state: state[v][k] = fma(value[v], key[k], decay * state[v][k]).
@@ -376,6 +382,7 @@ typedef struct {
   int32_t conv_ring_rows;      // at least NINFER_CONV_WIDTH - 1 + max(batch.width, 1)
   int64_t slot_bytes;          // from one slot to the next
   NinferBf16* out;             // [rows, value_heads * NINFER_DELTA_HEAD_SIZE]
+  int32_t sigmoid_gate;        // sigmoid(z) in place of silu(z)
 } NinferDeltaRule;
 
 // DFlash2's convolution along a decoding sequence's rows, whose two taps depend on the row:

@@ -13,13 +13,13 @@ from ..errors import DeviceError
 _HERE = Path(__file__).parent
 _CHECKOUT = _HERE.parents[1] / "native"
 # Each may use those before it.
-_HEADERS = ("ninfer.h", "ninfer_ops.h", "ninfer_experts.h", "ninfer_expert_host.h", "ninfer_vision.h")
+_HEADERS = ("", "_ops", "_experts", "_expert_host", "_vision", "_streams", "_index")  # each may use those before it
 
 
 def _declarations() -> str:
     # A wheel carries the headers and the library in this package; a checkout has them under native/.
     folder = _HERE if (_HERE / "ninfer.h").exists() else _CHECKOUT / "include"
-    text = "".join((folder / name).read_text() for name in _HEADERS)
+    text = "".join((folder / f"ninfer{name}.h").read_text() for name in _HEADERS)
     return re.sub(r"^#.*$", "", text, flags=re.MULTILINE)
 
 
