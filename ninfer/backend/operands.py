@@ -398,6 +398,7 @@ class DeltaHeads:
     norm_weight: Tensor
     eps: float
     state_format: StateFormat = StateFormat.FP32
+    sigmoid_gate: bool = False  # in place of SiLU
 
 
 @dataclass(frozen=True)

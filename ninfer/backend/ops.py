@@ -197,9 +197,18 @@ def last_rows(program: Program, batch: Batch, source: Normed, target: Normed) ->
 
 
 def attention(
-    program: Program, batch: Batch, projected: Tensor, heads: AttentionHeads, pages: Strided, out: Tensor
+    program: Program,
+    batch: Batch,
+    projected: Tensor,
+    heads: AttentionHeads,
+    pages: Strided,
+    out: Tensor,
+    selected: Tensor | None = None,
 ) -> None:
-    """`pages` is the layer's part of every page, or for a ring its part of every slot."""
+    """`pages` is the layer's part of every page, or for a ring its part of every slot.
+
+    `selected` is int32 [rows, budget], and makes the attention sparse.
+    """
     program.record(
         "NinferAttention",
         batch=batch.fields(),
@@ -227,6 +236,8 @@ def attention(
         ring_pages=heads.ring_pages,
         slot_bytes=pages.stride_bytes,
         out=out.pointer,
+        selected=pointer_or_null(selected),
+        budget=selected.shape[1] if selected else 0,
     )
 
 
@@ -252,6 +263,7 @@ def delta_rule(
         updates=pointer_or_null(state.updates),
         slot_bytes=state.slot_bytes,
         out=out.pointer,
+        sigmoid_gate=heads.sigmoid_gate,
     )
 
 
