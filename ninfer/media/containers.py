@@ -3,36 +3,61 @@
 FFmpeg plays what there is of a truncated file, and it allocates whatever an MP4's tables claim.
 """
 
+import json
+import os
 import struct
+import subprocess
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
-from .error import TOO_LARGE, MediaError
+from ..errors import NInferError
+from . import trial
+from .deadline import Deadline
+from .error import TOO_LARGE, MediaError, in_units
 
-MAX_SAMPLES = 2_000_000  # of all tracks together
+# With these a demuxer has no protocol by which to open anything.
+DEMUXER_OPTIONS = {
+    "protocol_whitelist": "none",
+    "enable_drefs": "0",
+    "codec_whitelist": "none",  # opening would otherwise decode from every track, before any size is checked
+    "max_streams": "64",
+}
+MAX_INDEX_BYTES = 128 << 20  # about two million frames
+EXTERNAL = "it refers to other files, which are never opened"
 _MOST_BOXES = 500_000
-_PARENTS = {b"moov", b"trak", b"mdia", b"minf", b"dinf", b"stbl", b"edts", b"mvex", b"moof", b"traf", b"udta", b"tref"}
+_PARENTS = {b"moov", b"trak", b"mdia", b"minf", b"dinf"}
 _TRUNCATED = "it is a truncated video: the file is shorter than its header says"
 
 
-def check_mp4(data: bytes) -> None:
-    samples, pcm = 0, False
-    for kind, body in _boxes(memoryview(data)):
-        if kind == b"trak":
-            pcm = False
-        elif kind == b"cmov":
-            raise MediaError("its header is compressed, which is not supported")
-        elif kind == b"dref" and not _is_self_contained(body):
-            raise MediaError("it refers to other files, which are never opened")
-        elif kind == b"smhd":
-            pcm = True  # sound, so far
-        elif kind == b"stts":
-            pcm &= int.from_bytes(body[4:8]) == int.from_bytes(body[12:16]) == 1  # its samples are indexed by the chunk
-        elif kind in (b"stsz", b"stz2") and not pcm:
-            samples += int.from_bytes(body[8:12])
-        elif kind == b"trun":
-            samples += int.from_bytes(body[4:8])
-        if samples > MAX_SAMPLES:
-            raise MediaError(f"its tracks have more than {MAX_SAMPLES:,} frames", TOO_LARGE)
+def check_mp4(data: bytes, deadline: Deadline) -> None:
+    if any(kind == b"dref" and not _is_self_contained(body) for kind, body in _boxes(memoryview(data))):
+        raise MediaError(EXTERNAL)
+    _try_demuxing(data, deadline)
+
+
+def _try_demuxing(data: bytes, deadline: Deadline) -> None:
+    """Two kilobytes of tables can make FFmpeg fill gigabytes, in more ways than a check could list, and nothing
+    interrupts it. So a process that can be ended goes first."""
+    command = [sys.executable, "-P", trial.__file__, json.dumps([MAX_INDEX_BYTES, DEMUXER_OPTIONS])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    with open(os.memfd_create("video"), "w+b") as file:
+        file.write(data)
+        file.seek(0)
+        child = subprocess.Popen(command, stdin=file, env=environment, start_new_session=True)
+    try:
+        while child.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(min(deadline.slice(), 0.01))
+    finally:
+        child.kill()
+        child.wait()
+    if child.returncode == trial.TOO_MUCH_MEMORY:
+        raise MediaError(f"its index of frames needs more than {in_units(MAX_INDEX_BYTES)} of memory", TOO_LARGE)
+    if child.returncode < 0:
+        raise MediaError("it is a corrupt video: it crashes the demuxer")
+    if child.returncode:
+        raise NInferError("the process that checks videos could not start")
 
 
 def _boxes(file: memoryview) -> Iterator[tuple[bytes, memoryview]]:
@@ -63,7 +88,7 @@ def _is_self_contained(references: memoryview) -> bool:
     return len(references) < 20 or bool(references[19] & 1)
 
 
-def check_webm(data: bytes) -> None:
+def check_webm(data: bytes, _deadline: Deadline) -> None:
     """The file is a header and a segment, each a four-byte name, a size and a body."""
     at = 0
     for _ in range(2):

@@ -77,7 +77,7 @@ class MediaLibrary:
         self._files = Budget(options.live_capacity // 2, "files")
         self._decoding = Budget(options.live_capacity // 2, "decoding")
         threads = options.preprocess_threads or min(8, max(1, len(os.sched_getaffinity(0)) // 2))
-        # Apart too, so that neither a slow server nor a long video holds up a request whose media is all cached.
+        # Apart too, so that neither a slow server nor long decoding holds up a request whose media is all cached.
         self._downloaders = Pool(_DOWNLOAD_THREADS, "ninfer-download")
         self._readers = Pool(threads, "ninfer-media")
         self._decoders = Pool(threads, "ninfer-decode")

@@ -14,7 +14,7 @@ from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 from PIL import Image
 
-from .containers import MAX_SAMPLES, check_mp4, check_webm
+from .containers import DEMUXER_OPTIONS, EXTERNAL, check_mp4, check_webm
 from .deadline import Deadline
 from .error import TOO_LARGE, MediaError
 from .formats import identify
@@ -22,6 +22,7 @@ from .preprocessing import Layout, Rules, check_shape
 from .resize import Pixels, resize_into
 from .sampling import sample
 
+MAX_FRAMES = 2_000_000
 MAX_FRAME_PIXELS = 8192 * 4352
 MAX_DECODED_PIXELS = 1 << 38  # over an hour of 1080p at 30 frames a second
 _THREADS = 4
@@ -54,7 +55,7 @@ class VideoPlan:
 def probe(data: bytes, rules: Rules, deadline: Deadline, reserve: Callable[[int], None]) -> VideoPlan:
     """Decodes one frame, for its true size and its rotation, after it has asked to `reserve` the bytes for that."""
     name = identify(data, "video")
-    _DEMUXERS[name][1](data)
+    _DEMUXERS[name][1](data, deadline)
     with _open(data, name) as (container, stream):
         claimed = stream.codec_context.width * stream.codec_context.height
         reserve(_working_bytes(claimed, 8))
@@ -97,7 +98,7 @@ def _fill(out: Pixels, data: bytes, plan: VideoPlan, deadline: Deadline, skippin
     done, converter = 0, VideoReformatter()
     with _open(data, plan.format) as (container, stream):
         packets = enumerate(_packets(container, stream, deadline))
-        for key, last in plan.runs if skipping else [(0, MAX_SAMPLES)]:
+        for key, last in plan.runs if skipping else [(0, MAX_FRAMES)]:
             for frame in _decode(stream, _between(packets, key, last), plan.frame_pixels, _THREADS):
                 if frame.pts is None or frame.pts < plan.starts[done]:
                     continue
@@ -117,24 +118,18 @@ def _convert(out: Pixels, frame: av.VideoFrame, converter: VideoReformatter, tur
     plane = converter.reformat(frame, format="rgb0", threads=1).planes[0]
     pixels: Any = memoryview(plane)
     image = Image.frombuffer("RGBX", (frame.width, frame.height), pixels, "raw", "RGBX", plane.line_size, 1)
-    resize_into(out, image, turn)
+    resize_into(out, image, turn, width_first=True)
 
 
 @contextmanager
 def _open(data: bytes, name: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    """The demuxer is named, so no playlist's is ever chosen; and it has no protocol with which to open anything."""
-    options = {
-        "protocol_whitelist": "none",
-        "enable_drefs": "0",
-        "codec_whitelist": "none",  # opening would otherwise decode from every track, before any size is checked
-        "max_streams": "64",
-    }
+    """The demuxer is named, so no playlist's is ever chosen."""
     try:
         with av.open(
             io.BytesIO(data),
             "r",
             _DEMUXERS[name][0],
-            container_options=options,
+            container_options=dict(DEMUXER_OPTIONS),
             metadata_errors="replace",
             io_open=_refuse,
         ) as container:
@@ -144,7 +139,7 @@ def _open(data: bytes, name: str) -> Iterator[tuple[InputContainer, av.VideoStre
 
 
 def _refuse(*_: object) -> NoReturn:
-    raise MediaError("it refers to other files, which are never opened")
+    raise MediaError(EXTERNAL)
 
 
 def _main_stream(container: InputContainer) -> av.VideoStream:
@@ -168,8 +163,8 @@ def _packets(container: InputContainer, stream: av.VideoStream, deadline: Deadli
     started = False
     for count, packet in enumerate(container.demux(stream)):
         deadline.left()
-        if count > MAX_SAMPLES:
-            raise MediaError(f"it has more than {MAX_SAMPLES:,} frames", TOO_LARGE)
+        if count > MAX_FRAMES:
+            raise MediaError(f"it has more than {MAX_FRAMES:,} frames", TOO_LARGE)
         if packet.is_corrupt:
             raise _Corrupt("it is a corrupt or truncated video: a frame is incomplete")
         started |= packet.is_keyframe

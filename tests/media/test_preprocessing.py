@@ -99,10 +99,11 @@ def test_an_images_patches_equal_those_of_the_pillow_processor(library_with, ima
     assert (patches == np.rint((np.asarray(expected["pixel_values"]) + 1) * 127.5)).all()
 
 
-def test_a_videos_pixels_are_within_two_levels_of_torchs(library):
+@pytest.mark.parametrize(("height", "width"), [(90, 170), (110, 146)])
+def test_a_videos_pixels_are_within_two_levels_of_torchs(library, height, width):
     """transformers decodes to rgb24 with PyAV and resizes with torchvision, which is this call for bytes."""
     av, torch = pytest.importorskip("av"), pytest.importorskip("torch")
-    data = video([noise(90, 170, seed=seed) for seed in range(7)])
+    data = video([noise(height, width, seed=seed) for seed in range(7)])
     with av.open(io.BytesIO(data)) as container:
         frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])[::2]
     planes = torch.from_numpy(frames).permute(0, 3, 1, 2)

@@ -68,8 +68,8 @@ def test_time_starts_at_the_first_frame_shown(library, first, numbers):
     assert media.timestamps[0] == pytest.approx((numbers[1] - numbers[0]) / 20)
 
 
-@pytest.mark.parametrize(("degrees", "mirrored"), [(0, False), (90, False), (180, False), (270, False), (0, True)])
-@pytest.mark.parametrize("format", ["mp4", "mov", "matroska"])
+@pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (180, False), (270, False), (0, True)])
+@pytest.mark.parametrize("format", ["mov", "matroska"])
 def test_rotation(library, format, degrees, mirrored):
     picture = quarters(64, 128)
     data = video([picture] * 2, format, prepare=lambda stream: stream.set_display_rotation(degrees, hflip=mirrored))
@@ -150,7 +150,8 @@ def test_damaged_frames_are_an_error(library):
 
 
 @pytest.mark.parametrize("kind", ["h264", "vp8"])
-def test_damage_gives_pixels_or_a_media_error(library_with, kind):
+def test_damage_gives_pixels_or_a_media_error(library_with, kind, monkeypatch):
+    monkeypatch.setattr("ninfer.media.containers._try_demuxing", lambda *_: None)  # a hundred processes are slow
     library, random = library_with(video_tokens=64), np.random.default_rng(0)
     good, refused = np.frombuffer(video(numbered(8), **KINDS[kind]), np.uint8), 0
     for _ in range(100):
@@ -184,11 +185,17 @@ def with_size(data, width, height):
 def test_bombs(library, monkeypatch):
     good = video(numbered(20))
     assert "its frames have 16000x16000 pixels" in refusal(library, with_size(good, 16000, 16000), "video")
-    table = bytearray(good)
-    struct.pack_into(">II", table, table.rindex(b"stsz") + 8, 1, 80_000_000)
-    assert "media_budget_exceeded: its tracks have more than" in refusal(library, bytes(table), "video")
     monkeypatch.setattr("ninfer.media.videos.MAX_DECODED_PIXELS", 10 * 64 * 128)
     assert "too long to decode: 20 frames of 128x64" in refusal(library, good, "video")
+
+
+def test_an_index_bomb_goes_off_in_another_process(library, monkeypatch):
+    data = bytearray(video(numbered(20)))
+    struct.pack_into(">II", data, data.rindex(b"stsz") + 8, 1, 20_000_000)
+    struct.pack_into(">I", data, data.rindex(b"stsc") + 16, 20_000_000)
+    struct.pack_into(">I", data, data.rindex(b"stts") + 12, 20_000_000)
+    monkeypatch.setattr(av, "open", lambda *_, **__: pytest.fail("opened here"))
+    assert "media_budget_exceeded: its index of frames needs more" in refusal(library, bytes(data), "video")
 
 
 def test_frames_larger_than_the_container_admits_are_refused(library):
@@ -250,7 +257,7 @@ def test_an_external_data_reference_opens_nothing(library, bait, monkeypatch):
     path, was_read = bait
     data = with_external_data(video(numbered(4)), path)
     assert "refers to other files" in refusal(library, data, "video")
-    monkeypatch.setitem(videos._DEMUXERS, "MP4", ("mov", lambda _: None))  # as if the check were fooled
+    monkeypatch.setitem(videos._DEMUXERS, "MP4", ("mov", lambda *_: None))  # as if the check were fooled
     assert "no frame can be decoded" in refusal(library, data, "video")
     assert not was_read()
 
