@@ -80,17 +80,16 @@ class Album(Generic[Request]):
 
     def drop_undecodable(self, fault: MediaError, *, can_restart: bool) -> None:
         """For an error that the engine had from an item's pixels. Unless this raises, `request` has a note there."""
-        fault.__traceback__ = None  # it is part of a cycle, and its frames hold the file
         failed = [(future, number) for future, number in list(self._decoding.items()) if future.done()]
         number = next((n for future, n in failed if not future.cancelled() and future.exception() is fault), None)
         if number is None or not isinstance(self._vision, Vision):
             raise _named("messages", fault) from None
-        media = self._media[number]
+        digest = self._media[number].digest
         if fault.code != "server_overloaded":
-            self._vision.remember_undecodable(media, self._salt, fault)
+            self._vision.remember_undecodable(digest, self._salt, fault)
         if not can_restart:
             raise _named(self._found[number].attachment.field, fault) from None
-        for twin in sorted((n for n, other in self._media.items() if other.digest == media.digest), reverse=True):
+        for twin in sorted((n for n, other in self._media.items() if other.digest == digest), reverse=True):
             self._give_up(twin, fault)
             del self._media[twin]
 
@@ -104,14 +103,14 @@ class Album(Generic[Request]):
     def _take(self, number: int, opened: Future[Media]) -> None:
         assert isinstance(self._vision, Vision)
         try:
-            self._vision.check(media := opened.result(), self._salt)
+            self._vision.check(opened.result().digest, self._salt)
         except MediaError as fault:
             if fault.code.startswith("media_fetch") and not self._found[number].is_new:
                 self._vision.remember_unreachable(self._found[number], self._salt, fault)
             self._give_up(number, fault)
         else:
-            self._media[number] = media
-            self._tokens += media.tokens
+            self._media[number] = opened.result()
+            self._tokens += self._media[number].tokens
         finally:
             del opened  # an error's traceback has this frame, and the two would keep each other and the file
 

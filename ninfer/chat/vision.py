@@ -104,12 +104,12 @@ class Vision:
         location = self._location(attachment.source)
         return self.library.open(Source(KINDS[attachment.kind], location, detail, item.is_answered, salt))
 
-    def check(self, media: Media, salt: str) -> None:
-        """Raises the fault that decoding it has shown before."""
-        self._raise_known(salt, media.digest)
+    def check(self, digest: bytes, salt: str) -> None:
+        """Raises the fault that decoding this item has shown before."""
+        self._raise_known(salt, digest)
 
-    def remember_undecodable(self, media: Media, salt: str, fault: MediaError) -> None:
-        self._remember(salt, media.digest, fault)
+    def remember_undecodable(self, digest: bytes, salt: str, fault: MediaError) -> None:
+        self._remember(salt, digest, fault)
 
     def remember_unreachable(self, item: Found, salt: str, fault: MediaError) -> None:
         """So that a dead link in a history does not hold up every turn."""

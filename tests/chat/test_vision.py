@@ -260,7 +260,7 @@ def test_files_and_pixels_are_let_go_without_the_collector():
         try:
             run(service, user([image(SQUARE), video(mp4())]))
             run(service, user([image(damaged_png()), image(WIDE)]), ANSWER, user("Q"))
-            for bad in (damaged_png(26), b"junk"):
+            for bad in (damaged_png(26), damaged_png(26), b"junk"):
                 refusal(service, user([image(TALL), image(bad)]))
             library, limit = service._vision.library, time.monotonic() + PATIENCE
             while library.live_bytes and time.monotonic() < limit:  # other threads may still be returning
