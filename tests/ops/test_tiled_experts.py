@@ -121,7 +121,7 @@ def cpu():
 
 @pytest.fixture(params=[True, False], ids=["portable", "avx512"])
 def portable(request):
-    if not request.param and not AVX512_FLAGS <= set(Path("/proc/cpuinfo").read_text().split()):
+    if not request.param and not AVX512_FLAGS.issubset(Path("/proc/cpuinfo").read_text().split()):
         pytest.skip("this CPU has no AVX-512")
     return request.param
 
