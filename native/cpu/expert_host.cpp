@@ -106,7 +106,6 @@ class ExpertHost {
         spin_time_(options.spins ? kAlertTime : kSpinTime),
         splitter_(options.threads, options.share, options.link_bytes_per_second),
         pool_(std::in_place, options.threads, std::span<const int32_t>(), spin_time_) {
-    if (!kernel_.compute) throw std::runtime_error("no tiled kernels");
     int64_t scratch_bytes = 0;
     for (const NinferExpert& layer : layers_) {
       const int pairs = options.rows * (options.chosen + 1);

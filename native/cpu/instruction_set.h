@@ -26,8 +26,6 @@ struct InstructionSet {
   Planner plan_op;                                                                                                \
   ComputeJobs compute_panel_jobs;                                                                                 \
   JobScratchBytes panel_scratch_bytes;                                                                            \
-  [[gnu::weak]] ComputeJobs compute_tiled_jobs;                                                                   \
-  [[gnu::weak]] JobScratchBytes tiled_scratch_bytes;                                                              \
   inline InstructionSet kernels() {                                                                               \
     return {name, plan_op, {compute_tiled_jobs, tiled_scratch_bytes}, {compute_panel_jobs, panel_scratch_bytes}}; \
   }                                                                                                               \
