@@ -43,6 +43,11 @@ class Config:
     def size(self, key: str, default: int | None = None) -> int:
         return int(self._positive(key, default, "integer", int))
 
+    def at_most(self, key: str, most: int, default: int | None = None) -> int:
+        if (size := self.size(key, default)) > most:
+            raise ModelError(f"config.json: {key} = {size} is not supported; it must be at most {most}")
+        return size
+
     def number(self, key: str, default: float | None = None) -> float:
         return self._positive(key, default, "number", int, float)
 

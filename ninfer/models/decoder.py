@@ -10,8 +10,10 @@ from ..backend.mailbox import Whereabouts
 from ..backend.memory import BF16, Arena, Tensor
 from ..backend.operands import Batch, Matrix, Normed, Residual
 from ..backend.program import Program
+from ..backend.stream_ops import Streams
 from .formats import StateFormats
-from .layers import Layer, Mixture, Pass, State, row_stride
+from .layers import Layer, Mixture, NgramProvider, Pass, State, row_stride
+from .ngram_layer import NgramLayer
 
 Tap = Callable[[Program, int, Tensor], None]  # is shown the residual stream after each block
 Locate = Callable[[int], Whereabouts]  # is asked for a block's experts just before they are recorded
@@ -26,9 +28,13 @@ class Activations:
     mixed: Tensor
     last_rows: Normed
     logits: Tensor
+    streams: Streams | None = None  # these two are as in Pass
+    lowered: Tensor | None = None
 
     def pass_of(self, program: Program, batch: Batch) -> Pass:
-        return Pass(program, batch, self.residual[: batch.rows.shape[0]], self.inner, self.mixed)
+        rows = slice(batch.rows.shape[0])
+        streams, lowered = self.streams and self.streams[rows], self.lowered and self.lowered[rows]
+        return Pass(program, batch, self.residual[rows], self.inner, self.mixed, streams, lowered)
 
 
 @dataclass(frozen=True)
@@ -46,10 +52,22 @@ class Decoder:
         return len(self.layers) // 2
 
     @property
-    def streamed_bytes(self) -> int:
+    def streamed(self) -> list[Matrix]:
         """The weights that every step reads in full."""
-        matrices = [self.head, *(matrix for layer in self.layers for matrix in layer.streamed)]
-        return sum(matrix.data.nbytes for matrix in matrices)
+        return [self.head, *(matrix for layer in self.layers for matrix in layer.streamed)]
+
+    @property
+    def streamed_bytes(self) -> int:
+        return sum(matrix.data.nbytes for matrix in self.streamed)
+
+    @property
+    def inner_width(self) -> int:
+        return max(layer.inner_width for layer in self.layers)
+
+    @property
+    def ngrams(self) -> NgramLayer | None:
+        """If there is one, every pass needs a provider of its table's rows."""
+        return next((layer for layer in self.layers if isinstance(layer, NgramLayer)), None)
 
     @property
     def mixtures(self) -> list[Mixture]:
@@ -59,7 +77,7 @@ class Decoder:
     def reserve_activations(self, arena: Arena, rows: int, sequences: int, width: int) -> Activations:
         return Activations(
             residual=Residual.reserve(arena, rows, self.embedding.inputs),
-            inner=arena.reserve((rows, max(layer.inner_width for layer in self.layers)), BF16),
+            inner=arena.reserve((rows, self.inner_width), BF16),
             mixed=arena.reserve((rows, max(layer.mixed_width for layer in self.layers)), BF16),
             last_rows=Normed.reserve(arena, sequences, self.embedding.inputs),
             logits=arena.reserve((sequences * width, row_stride(self.head.outputs)), np.float32),
@@ -74,22 +92,20 @@ class Decoder:
         tap: Tap | None = None,
         uses: Tensor | None = None,
         locate: Locate | None = None,
+        ngrams: NgramProvider | None = None,
     ) -> Tensor:
         """Returns the logits of every row, or for a prefill of each sequence's last.
 
         `uses` is int32 [blocks, experts], and gains the number of rows that choose each.
         """
-        step = buffers.pass_of(program, batch)
-        first_norm, *next_norms = [*(layer.norm for layer in self.layers), self.norm]
+        step = replace(buffers.pass_of(program, batch), ngrams=ngrams)
 
-        ops.embed(program, batch, self.embedding, step.residual, first_norm)
-        for index, (layer, state, next_norm) in enumerate(zip(self.layers, states, next_norms, strict=True)):
-            block = index // 2
-            if isinstance(layer, Mixture):
-                step = replace(step, uses=uses and uses[block], whereabouts=locate(block) if locate else None)
-            layer.record(step, state, next_norm)
-            if tap and index % 2:
-                tap(program, block, step.residual.values)
+        def routed(block: int) -> Pass:
+            return replace(step, uses=uses and uses[block], whereabouts=locate(block) if locate else None)
+
+        if ngrams:
+            ngrams.fetch(program, batch)
+        self._record_layers(step, states, tap, routed)
         final = step.residual.normed
         if batch.width == 0:
             final = buffers.last_rows[: batch.sequences.shape[0]]
@@ -106,3 +122,14 @@ class Decoder:
         step = buffers.pass_of(program, batch)
         for layer, state in zip(self.layers, states, strict=True):
             layer.settle(step, state)
+
+    def _record_layers(
+        self, step: Pass, states: Sequence[State], tap: Tap | None, routed: Callable[[int], Pass]
+    ) -> None:
+        """From the rows' tokens to what the head reads. `routed` gives the pass for a block's mixture."""
+        first_norm, *next_norms = [*(layer.norm for layer in self.layers), self.norm]
+        ops.embed(step.program, step.batch, self.embedding, step.residual, first_norm)
+        for index, (layer, state, next_norm) in enumerate(zip(self.layers, states, next_norms, strict=True)):
+            layer.record(routed(index // 2) if isinstance(layer, Mixture) else step, state, next_norm)
+            if tap and index % 2:
+                tap(step.program, index // 2, step.residual.values)

@@ -21,6 +21,7 @@ from .dflash2 import Additions
 from .drafter import Drafter, Drafting, Room, narrowed
 from .layers import Attention, DenseLayer, State
 from .parts import Parts
+from .streams import StreamDecoder
 
 Kind = Literal["dflash", "dflash2"]
 
@@ -51,6 +52,8 @@ def _check_fit(config: Config, target: Decoder) -> None:
     def is_below(value: object, limit: int) -> bool:
         return type(value) is int and 0 <= value < limit
 
+    if isinstance(target, StreamDecoder):
+        raise ModelError("it reads one residual stream, but this model has several; use --spec mtp")
     tokens, hidden = target.embedding.outputs, target.embedding.inputs
     for key, size in {"hidden_size": hidden, "vocab_size": tokens, "num_target_layers": target.blocks}.items():
         if config.size(key) != size:

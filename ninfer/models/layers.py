@@ -8,6 +8,7 @@ it is the layer before that applies it.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from ..backend.operands import (
     Strided,
 )
 from ..backend.program import Program
+from ..backend.stream_ops import Streams
 
 _BF16_BYTES = 2
 
@@ -43,6 +45,16 @@ class State:
     width: int  # what `fixed` was sized for
 
 
+class NgramProvider(Protocol):
+    """Records how a batch gets its rows of the n-gram table, wherever that is kept."""
+
+    def fetch(self, program: Program, batch: Batch) -> None:
+        """Comes first in a pass, when the batch's rows have their tokens."""
+
+    def look_up(self, program: Program, batch: Batch, out: Tensor) -> None:
+        """Comes just before the rows are needed. `out` is BF16 [rows, heads * the table's width]."""
+
+
 @dataclass(frozen=True)
 class Pass:
     """One batch on its way through the layers, which all use the same buffers."""
@@ -52,6 +64,9 @@ class Pass:
     residual: Residual
     inner: Tensor  # what a layer's first matmul writes
     mixed: Tensor  # what a mixer makes of that
+    streams: Streams | None = None  # if the model has several, and `residual` is only one layer's
+    lowered: Tensor | None = None  # what the first matmul of their connections writes
+    ngrams: NgramProvider | None = None
     uses: Tensor | None = None  # where a mixture counts the rows that choose each expert
     whereabouts: Whereabouts | None = None  # of its experts, if they are offloaded
 

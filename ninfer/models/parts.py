@@ -1,10 +1,10 @@
 """Builds the parts that the architectures have in common, from their usual names and config keys."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from ..backend.memory import Tensor
-from ..backend.operands import AttentionHeads
+from ..backend.operands import AttentionHeads, Matrix
 from ..errors import ModelError
 from ..weights.loader import Loader
 from ..weights.matrices import Stacked
@@ -40,17 +40,27 @@ class Parts:
         self.hidden = config.size("hidden_size")
         self.eps = config.number("rms_norm_eps", 1e-6)
         self.depth = config.size("num_hidden_layers")
-        self._root = root
+        self.root = root
         self._norm_offset = float(zero_centred)
         self._height_pairs, self._width_pairs = axis_pairs
 
     def norm(self, module: str, width: int) -> Tensor:
         return self.loader.constant(self.loader.checkpoint.array(f"{module}.weight", (width,)) + self._norm_offset)
 
+    def layer_norm(self, module: str) -> tuple[Tensor, float]:
+        """The `norm` and the `eps` through which a layer reads the residual stream."""
+        return self.norm(module, self.hidden), self.eps
+
     def attention(
-        self, block: str, *, head_norms: bool = False, gated: bool = False, queries_apart: bool = False
+        self,
+        block: str,
+        *,
+        head_norms: bool = False,
+        gated: bool = False,
+        queries_apart: bool = False,
+        also: Sequence[Stacked] = (),
     ) -> Attention:
-        """`queries_apart` lets the layer `append` without reading the queries' weights."""
+        """`queries_apart` lets the layer `append` without reading the queries' weights. `also` follows the values."""
         module, size = f"{block}.self_attn", self._head_size
         query_heads, kv_heads = self.grouped_heads("num_attention_heads", "num_key_value_heads")
         queries = self.loader.projection(f"{module}.q_proj", query_heads * size * (2 if gated else 1), self.hidden)
@@ -61,6 +71,7 @@ class Parts:
             groups = [[_alternate_heads(queries, size, 0), keys, _alternate_heads(queries, size, 1), values]]
         else:
             groups = [[queries], [keys, values]] if queries_apart else [[queries, keys, values]]
+        groups[-1] += also
         heads = AttentionHeads(
             query_heads,
             kv_heads,
@@ -79,17 +90,16 @@ class Parts:
             value_format=self.formats.values,
         )
         return Attention(
-            norm=self.norm(f"{block}.input_layernorm", self.hidden),
-            eps=self.eps,
+            *self.layer_norm(f"{block}.input_layernorm"),
             project=[matrix for group in groups for matrix in self.loader.join(group, self.hidden)],
             out=self.loader.linear(f"{module}.o_proj", self.hidden, query_heads * size),
             heads=heads,
         )
 
     def mlp(self, block: str) -> Mlp:
-        norm = self.norm(f"{block}.post_attention_layernorm", self.hidden)
+        norm, eps = self.layer_norm(f"{block}.post_attention_layernorm")
         weights = self.loader.swiglu(f"{block}.mlp", self.config.size("intermediate_size"), self.hidden)
-        return Mlp(norm, self.eps, [weights.gate_up], weights.down)
+        return Mlp(norm, eps, [weights.gate_up], weights.down)
 
     def decoder(
         self, mixers: dict[str, LayerBuilder], layer_types: list[str] | None = None, mlp: LayerBuilder | None = None
@@ -98,15 +108,18 @@ class Parts:
         self.config.choice("use_sliding_window", False)
         layers: list[Layer] = []
         for index, kind in enumerate(self.layer_types(*mixers, default=layer_types)):
-            block = f"{self._root}.layers.{index}"
+            block = f"{self.root}.layers.{index}"
             layers += [mixers[kind](block), (mlp or self.mlp)(block)]
 
+        embedding, head = self.embedding_and_head()
+        norm = self.norm(f"{self.root}.norm", self.hidden)
+        return Decoder(embedding, layers, norm, self.eps, head, max_positions(self.config), self.formats)
+
+    def embedding_and_head(self) -> tuple[Matrix, Matrix]:
         tokens = self.config.size("vocab_size")
         tied = self.config.choice("tie_word_embeddings", False, True)
-        modules = f"{self._root}.embed_tokens", None if tied else "lm_head"
-        embedding, head = self.loader.embedding_and_head(*modules, tokens, self.hidden)
-        norm = self.norm(f"{self._root}.norm", self.hidden)
-        return Decoder(embedding, layers, norm, self.eps, head, max_positions(self.config), self.formats)
+        modules = f"{self.root}.embed_tokens", None if tied else "lm_head"
+        return self.loader.embedding_and_head(*modules, tokens, self.hidden)
 
     def layer_types(self, *supported: str, default: list[str] | None = None) -> list[str]:
         kinds = self.config.get("layer_types", default or ["full_attention"] * self.depth)

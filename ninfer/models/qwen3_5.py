@@ -1,6 +1,7 @@
 """Qwen3.5, 3.6 and 3.8, dense: Gated DeltaNet, with gated attention in every fourth block."""
 
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,17 +16,24 @@ from .rope import axis_pairs
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text")
 
+P = TypeVar("P", bound=Parts)
+
 
 def parts_of(config: Config, loader: Loader, formats: StateFormats) -> Parts:
+    config.choice("output_gate_type", "swish", "silu")
+    return family_parts(Parts, config, loader, formats)
+
+
+def family_parts(kind: type[P], config: Config, loader: Loader, formats: StateFormats) -> P:
+    """With what holds for Qwen3.5 and for the architectures that grew from it."""
     config = config.with_defaults(partial_rotary_factor=0.25)
     config.choice("attn_output_gate", True)
-    config.choice("output_gate_type", "swish", "silu")
     config.choice("linear_conv_kernel_dim", CONV_WIDTH)
     config.choice("linear_key_head_dim", DELTA_HEAD_SIZE)
     config.choice("linear_value_head_dim", DELTA_HEAD_SIZE)
 
     root = "model.language_model" if "model.language_model.embed_tokens" in loader.checkpoint else "model"
-    return Parts(config, loader, formats, root=root, zero_centred=True, axis_pairs=axis_pairs(config, [11, 11, 10]))
+    return kind(config, loader, formats, root=root, zero_centred=True, axis_pairs=axis_pairs(config, [11, 11, 10]))
 
 
 def build(config: Config, loader: Loader, formats: StateFormats = UNQUANTIZED) -> Decoder:
@@ -34,18 +42,22 @@ def build(config: Config, loader: Loader, formats: StateFormats = UNQUANTIZED) -
 
 
 def decoder(parts: Parts, mlp: LayerBuilder) -> Decoder:
-    interval = parts.config.size("full_attention_interval", 4)
     return parts.decoder(
         {
-            "linear_attention": partial(_delta_net, parts),
+            "linear_attention": partial(delta_net, parts),
             "full_attention": partial(parts.attention, head_norms=True, gated=True),
         },
-        ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(parts.depth)],
+        usual_layer_types(parts),
         mlp,
     )
 
 
-def _delta_net(parts: Parts, block: str) -> DeltaNet:
+def usual_layer_types(parts: Parts) -> list[str]:
+    interval = parts.config.size("full_attention_interval", 4)
+    return ["linear_attention" if (index + 1) % interval else "full_attention" for index in range(parts.depth)]
+
+
+def delta_net(parts: Parts, block: str) -> DeltaNet:
     module, loader, read = f"{block}.linear_attn", parts.loader, parts.loader.checkpoint.array
     value_heads, key_heads = parts.grouped_heads("linear_num_value_heads", "linear_num_key_heads")
     values = value_heads * DELTA_HEAD_SIZE
@@ -60,10 +72,10 @@ def _delta_net(parts: Parts, block: str) -> DeltaNet:
         norm_weight=loader.constant(read(f"{module}.norm.weight", (DELTA_HEAD_SIZE,))),  # not zero-centred
         eps=parts.eps,
         state_format=parts.formats.recurrent,
+        sigmoid_gate=parts.config.get("output_gate_type") == "sigmoid",
     )
     return DeltaNet(
-        norm=parts.norm(f"{block}.input_layernorm", parts.hidden),
-        eps=parts.eps,
+        *parts.layer_norm(f"{block}.input_layernorm"),
         project=loader.joined({f"{module}.in_proj_{name}": rows for name, rows in outputs.items()}, parts.hidden),
         out=loader.linear(f"{module}.out_proj", parts.hidden, values),
         heads=heads,

@@ -3,7 +3,6 @@
 from functools import partial
 
 from ..backend.operands import MOST_CHOSEN, MOST_EXPERTS
-from ..errors import ModelError
 from ..weights.loader import Loader
 from . import qwen3_5
 from .config import Config
@@ -25,18 +24,11 @@ def mixture(parts: Parts, block: str) -> Mixture:
     config.choice("norm_topk_prob", True)
     config.choice("mlp_only_layers", [])
     config.choice("decoder_sparse_step", 1)
-    count = _at_most(config, "num_experts", MOST_EXPERTS)
+    count = config.at_most("num_experts", MOST_EXPERTS)
     return Mixture(
-        norm=parts.norm(f"{block}.post_attention_layernorm", parts.hidden),
-        eps=parts.eps,
-        chosen=_at_most(config, "num_experts_per_tok", min(count, MOST_CHOSEN)),
+        *parts.layer_norm(f"{block}.post_attention_layernorm"),
+        chosen=config.at_most("num_experts_per_tok", min(count, MOST_CHOSEN)),
         project=loader.joined({f"{module}.gate": count, f"{module}.shared_expert_gate": 1}, parts.hidden),
         routed=loader.experts(f"{module}.experts", count, config.size("moe_intermediate_size"), parts.hidden),
         shared=loader.swiglu(f"{module}.shared_expert", config.size("shared_expert_intermediate_size"), parts.hidden),
     )
-
-
-def _at_most(config: Config, key: str, most: int) -> int:
-    if (size := config.size(key)) > most:
-        raise ModelError(f"config.json: {key} = {size} is not supported; it must be at most {most}")
-    return size

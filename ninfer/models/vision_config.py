@@ -8,10 +8,10 @@ from typing import Any, Self
 from ..backend.vision_ops import PATCH_BLOCK, PATCH_HEAD_SIZES, Activation, Patching
 from ..errors import ModelError
 from ..weights.source import Source
-from . import qwen3_5, qwen3_5_moe
+from . import qwen3_5, qwen3_5_moe, qwen4_exp
 from .config import Config
 
-_MODEL_TYPES = qwen3_5.MODEL_TYPES + qwen3_5_moe.MODEL_TYPES
+_MODEL_TYPES = qwen3_5.MODEL_TYPES + qwen3_5_moe.MODEL_TYPES + qwen4_exp.MODEL_TYPES
 _ACTIVATIONS = {"gelu_pytorch_tanh": Activation.GELU_TANH, "gelu_new": Activation.GELU_TANH, "gelu": Activation.GELU}
 _PUBLISHED_MEAN = _PUBLISHED_DEVIATION = 0.5
 

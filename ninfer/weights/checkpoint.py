@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from ..errors import ModelError
 from .matrices import MatrixSource, Stacked
+from .ngram_reader import read_hash_constants, read_table
+from .ngram_table import HashConstants, StoredTable
 from .readers import FLOATS, Module, checked_tensor
 from .scheme import Scheme
 from .stored import Stored
@@ -50,3 +52,9 @@ class StoredCheckpoint:
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Stored:
         return Module(self._tensors, self._scheme, module, self._modules.get(module, ()), outputs, inputs).read()
+
+    def hash_constants(self, module: str, heads: int) -> HashConstants | None:
+        return read_hash_constants(self._tensors, module, heads)
+
+    def ngram_table(self, module: str, entries: int, width: int) -> StoredTable:
+        return read_table(self._tensors, f"{module}.ngram_embedding", entries, width)

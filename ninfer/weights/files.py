@@ -114,10 +114,24 @@ def _explain_absence(folder: Path, missing: list[str], shards: list[str]) -> str
     return absence
 
 
+class _MappedFile(mmap.mmap):
+    path: Path
+
+
+def place_in_file(tensor: NDArray[Any]) -> tuple[Path, int]:
+    """The file that holds one of `map_tensors`' tensors, and its offset there."""
+    owner: Any = tensor
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    assert isinstance(owner, _MappedFile), "the tensor is not a view of a file"
+    return owner.path, tensor.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+
+
 def _map_file(path: Path) -> dict[str, NDArray[Any]]:
     try:
         with path.open("rb") as file:
-            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            content = _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+            content.path = path
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:

@@ -14,8 +14,9 @@ from ..backend.operands import ROW, SEQUENCE, Batch, Encoding, Format, Matrix, N
 from .staging import Staging
 from .stored import Stored
 
-# All are tiny. The errors of the delta rule's gates accumulate in its state, and a router's change the experts chosen.
-NEVER_QUANTIZED = ("in_proj_a", "in_proj_b", "mlp.gate", "shared_expert_gate")
+# All are tiny. The errors of the delta rule's gates accumulate in its state, those of the other gates scale all that a
+# layer adds, and a router's or an indexer's change the experts or the blocks that are chosen.
+NEVER_QUANTIZED = ("in_proj_a", "in_proj_b", "mlp.gate", "shared_expert_gate", "block_inject_weight", "index_qk_proj")
 _SPAN: int = constants.NINFER_SQUARES_SPAN
 
 

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..backend.operands import DELTA_HEAD_SIZE, Encoding, Format
+from ..backend.stream_ops import RecordFormat
 from ..errors import ModelError
 from .matrices import NEVER_QUANTIZED, MatrixSource, Noise, Quantized, Run, Stacked
+from .ngram_table import HashConstants, Shard, StoredTable
 
 
 class TowerShape(NamedTuple):
@@ -28,6 +30,16 @@ _MEDIUM_TOWER = TowerShape(24, 1024, 16, 4096)
 _LARGE_TOWER = TowerShape(27, 1152, 16, 4304)
 
 
+class StreamShape(NamedTuple):
+    """What sets Qwen4Exp apart. The fields are keys of its config."""
+
+    hc_lowrank: int
+    indexer_budget: int
+    ple_embed_dim: int
+    ngram_vocab_size_base: int
+    num_experts_per_tok: int = 10
+
+
 class Shape(NamedTuple):
     hidden: int
     layers: int
@@ -38,6 +50,7 @@ class Shape(NamedTuple):
     tied: bool
     experts: int = 0
     tower: TowerShape = _LARGE_TOWER
+    streams: StreamShape | None = None
 
 
 _27B = Shape(5120, 64, 24, 4, 48, 17408, tied=False)
@@ -45,6 +58,7 @@ _35B = Shape(2048, 40, 16, 2, 32, 512, tied=False, experts=256)
 SHAPES = {
     "tiny": Shape(64, 4, 2, 1, 16, 256, tied=False, tower=_TINY_TOWER),  # no published model: for trying things out
     "tiny-moe": Shape(64, 4, 2, 1, 16, 32, tied=False, experts=32, tower=_TINY_TOWER),
+    "tiny-flash": Shape(64, 4, 2, 1, 16, 32, False, 32, _TINY_TOWER, StreamShape(32, 32, 256, 1000)),
     "qwen3.5-0.8b": Shape(1024, 24, 8, 2, 16, 3584, tied=True, tower=_SMALL_TOWER),
     "qwen3.5-2b": Shape(2048, 24, 8, 2, 16, 6144, tied=True, tower=_MEDIUM_TOWER),
     "qwen3.5-4b": Shape(2560, 32, 16, 4, 32, 9216, tied=True, tower=_MEDIUM_TOWER),
@@ -54,6 +68,7 @@ SHAPES = {
     "qwen3.8-27b": _27B,
     "qwen3.5-35b-a3b": _35B,
     "qwen3.6-35b-a3b": _35B,
+    "qwen3.8-flash-next": Shape(2560, 48, 24, 2, 48, 640, False, 512, streams=StreamShape(320, 2048, 2560, 20_000_000)),
 }
 _UNIFORM = {
     "bf16": Encoding(Format.BF16),
@@ -70,6 +85,16 @@ _Q8 = Encoding(Format.INT8, 32)
 _HEAD_SIZE = 256
 _DELTA_KEY_HEADS = 16
 _CHOSEN_EXPERTS = 8
+_QWEN4_SETTINGS = {
+    "output_gate_type": "sigmoid",
+    "ple_layer_ids": [2],
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_compress_ratio": 4,
+}
+_TABLE_SHARDS = 128
+_TABLE_UNITS = {"mb": 10**6, "gb": 10**9}
 _PLAIN_NORMS = re.compile(r"(linear_attn\.norm|\.visual\..*norm\d?)\.weight$")  # the others are zero-centred
 # Random layers add much the same to every token. Unless the embedding outweighs that, all choose the same few experts.
 _ROUTING_EMBEDDING_DEVIATION = 32.0
@@ -82,20 +107,24 @@ class RandomCheckpoint:
 
     @classmethod
     def named(cls, name: str) -> "RandomCheckpoint":
-        """From SHAPE[:FORMAT]."""
-        shape, _, format = name.lower().partition(":")
+        """From SHAPE[:FORMAT[:TABLE]], where TABLE is the size of an n-gram table, such as 4gb."""
+        shape, _, rest = name.lower().partition(":")
+        format, _, table = rest.partition(":")
         if shape not in SHAPES:
             raise ModelError(f"there is no random shape '{shape}'; choose from {', '.join(SHAPES)}")
         if format and format not in FORMATS:
             raise ModelError(f"there is no random format '{format}'; choose from {', '.join(FORMATS)}")
-        return cls(SHAPES[shape], format or "bf16")
+        return cls(_with_table(SHAPES[shape], table) if table else SHAPES[shape], format or "bf16")
 
     def config(self) -> dict[str, Any]:
         shape = self.shape
+        mlp: dict[str, Any]
         family, mlp = "qwen3_5", {"intermediate_size": shape.mlp}
         if shape.experts:
             family, mlp = "qwen3_5_moe", {"num_experts": shape.experts, "num_experts_per_tok": _CHOSEN_EXPERTS}
             mlp |= dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), shape.mlp)
+        if shape.streams:
+            family, mlp = "qwen4_exp", mlp | _QWEN4_SETTINGS | shape.streams._asdict()
         text = {
             "model_type": f"{family}_text",
             "vocab_size": 248320,
@@ -149,7 +178,18 @@ class RandomCheckpoint:
         encoding = self._encoding_of(module)
         return noise if encoding.format is Format.BF16 else Quantized(noise, encoding)
 
+    def hash_constants(self, module: str, heads: int) -> HashConstants | None:
+        return None
+
+    def ngram_table(self, module: str, entries: int, width: int) -> StoredTable:
+        shard = Shard(-(-entries // _TABLE_SHARDS), 1.0, ())
+        return StoredTable(RecordFormat.FP8, width, (shard,) * _TABLE_SHARDS, seed=_seed(module))
+
     def _encoding_of(self, module: str) -> Encoding:
+        if self.shape.streams and self.format in ("nvfp4", "mixed") and not module.endswith("embed_tokens"):
+            # As NVIDIA's Flash-Next with --quantize fp8 --quantize-head fp8, which leave the drafter alone.
+            routed, dense = ("fp8-block", "bf16") if module.startswith("mtp.") else ("nvfp4", "fp8")
+            return _UNIFORM[routed if ".experts." in module else dense]
         # The published quantized builds leave these alone.
         if module.startswith("mtp.") or (module.endswith("embed_tokens") and not self.shape.tied):
             return _UNIFORM["bf16"]
@@ -160,6 +200,16 @@ class RandomCheckpoint:
         # As in unsloth's 27B: NVFP4 for the MLPs, except in the last eighth of the layers.
         mlp = re.search(r"layers\.(\d+)\.mlp\.", module)
         return _UNIFORM["nvfp4" if mlp and int(mlp[1]) < self.shape.layers * 7 // 8 else "fp8"]
+
+
+def _with_table(shape: Shape, size: str) -> Shape:
+    if not shape.streams:
+        raise ModelError(f"this random shape has no n-gram table, so it takes no size such as '{size}'")
+    if not (parsed := re.fullmatch(r"([1-9][0-9]{0,3})([mg]b)", size)):
+        raise ModelError(f"'{size}' is not a size for a random n-gram table; give one such as 4gb or 500mb")
+    # Each of the heads has this many records, and together they have a byte for each of the embedding's values.
+    base = -(-int(parsed[1]) * _TABLE_UNITS[parsed[2]] // shape.streams.ple_embed_dim)
+    return shape._replace(streams=shape.streams._replace(ngram_vocab_size_base=base))
 
 
 def _as_in_artifacts(module: str, noise: Noise, outputs: int) -> MatrixSource | Stacked:

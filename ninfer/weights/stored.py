@@ -20,7 +20,7 @@ from .staging import Staging
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 _E4M3_VALUES = np.arange(256, dtype=np.uint8).view(E4M3).astype(np.float32)
 _LARGEST_E4M3 = 0x7E  # as a byte; above it are NaN and the negative numbers
-_E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+E2M1_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 _FP16_TOP_EXPONENT = 15
 _LEAST_SHIFT = -100  # keeps the row scale among FP32's normal numbers
 
@@ -118,7 +118,7 @@ class Stored(OnHost):
         if self.format is Format.BF16:
             return codes.astype(np.float32)
         if self.format is Format.NVFP4:
-            values = _E2M1_VALUES[unpack_fields(codes, 4)]
+            values = E2M1_VALUES[unpack_fields(codes, 4)]
         elif self.format.has_integer_codes:
             values = self.integer_codes(first, last).astype(np.float32)
             values -= self._by_column(self.zeros_of(first, last))

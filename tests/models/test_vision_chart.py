@@ -154,7 +154,7 @@ def test_the_target_and_mtp_follow_the_charts_and_dflash_does_not():
     drafter = random_drafter(source, "dflash")
     drafter.config["mrope_section"] = [11, 11, 10]  # as if copied from the target's
     with building(source.config, source.open_checkpoint()) as (target, loader):
-        layer = mtp.build(Config.of_text_model(source.config), loader, target, None).attention
+        layer = mtp.build(Config.of_text_model(source.config), loader, target, None).block.attention
         assert pairs(target.layers) == pairs([layer]) == {(11, 10)}
         assert pairs(dflash.build(drafter, loader, target, None).layers) == {(0, 0)}
 
