@@ -103,6 +103,8 @@ class ExpertHost(Resource):
             raise DeviceError(f"cannot start the expert workers: {text_of(reason)}")
         # Destroying waits for the last reference, so a call that is under way while another thread closes is safe.
         self._handle = ffi.gc(opened[0], library().ninfer_expert_host_destroy)
+        plea: Any = ffi.cast("NinferPlea*", mailbox.plea.address)
+        plea.aborted = 0  # by an earlier host of this mailbox
         self._mailbox = mailbox
         super().__init__(device, _close, self._handle, (mailbox, homes, pinned))
 

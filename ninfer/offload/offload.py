@@ -1,5 +1,6 @@
 """Offloaded experts as the engine sees them: programs that find their experts wherever those are."""
 
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..backend.device import Device, Event
-from ..backend.expert_host import ExpertHost
+from ..backend.expert_host import ExpertCounters, ExpertHost
 from ..backend.mailbox import Whereabouts
 from ..backend.memory import Tensor
 from ..backend.program import Program
@@ -57,6 +58,8 @@ class Offload:
         self._device = device
         self._link = Link(device)
         self._host: ExpertHost | None = None
+        self._served_before = ExpertStats()  # by earlier hosts
+        self._changing_hosts = threading.Lock()
         self._arrivals: list[Future[None]] = []
         self._closing = ExitStack()
 
@@ -94,7 +97,21 @@ class Offload:
             arrival.result()
         if self._device.is_gpu:
             self.link_bytes_per_second = self._probe_link()
-        self._host = ExpertHost(
+        self.employ(workers, share, portable=portable)
+        means = self._link, self._worker
+        self._cache = DeviceCache(layout.places, layout.slot_addresses(), self._policy, store, layout.usage, *means)
+        self._streamer = Streamer(layout.windows, layout.streamed_places, self._cache, store, *means)
+        self._cache.fill()
+        self._disk_bytes_at_start = store.file.bytes_read if store.file else 0
+
+    def employ(self, workers: Workers, share: float | None, *, portable: bool) -> None:
+        """Replaces the workers, once the queue has drained. No round in it may be waiting for masks."""
+        layout, store = self.layout, self._store
+        if self._host:
+            self._device.synchronize()
+            self._host.check()
+            self._host.close()
+        host = ExpertHost(
             self._device,
             layout.mailbox,
             [bank.first for bank in layout.banks],
@@ -109,12 +126,9 @@ class Offload:
             link_bytes_per_second=self.link_bytes_per_second,
             portable=portable,
         )
-        store.serve(self._host)
-        means = self._link, self._worker
-        self._cache = DeviceCache(layout.places, layout.slot_addresses(), self._policy, store, layout.usage, *means)
-        self._streamer = Streamer(layout.windows, layout.streamed_places, self._cache, store, *means)
-        self._cache.fill()
-        self._disk_bytes_at_start = store.file.bytes_read if store.file else 0
+        with self._changing_hosts:
+            self._served_before, self._host = self._served(), host
+        store.serve(host)
 
     def close(self) -> None:
         """Steps that are still queued lose their misses."""
@@ -181,16 +195,23 @@ class Offload:
     def stats(self) -> ExpertStats:
         """Any thread may ask, also after `close`."""
         assert self._host, "offload has not started"
-        lookups, counters, file = self.layout.usage.lookups(), self._host.counters(), self._store.file
-        return ExpertStats(
-            lookups=lookups,
-            misses=counters.device_pairs + counters.host_pairs,
-            computed_bytes=counters.host_bytes,
-            fetched_bytes=counters.device_bytes,
+        with self._changing_hosts:
+            served = self._served()  # first, since the device counts a lookup before the host counts its miss
+        file = self._store.file
+        return served + ExpertStats(
+            lookups=self.layout.usage.lookups(),
             streamed_bytes=self._streamer.streamed_bytes,
             promoted_bytes=self._cache.promoted_bytes,
             disk_bytes=file.bytes_read - self._disk_bytes_at_start if file else 0,
             failed_reads=file.failed_reads if file else 0,
+        )
+
+    def _served(self) -> ExpertStats:
+        counters = self._host.counters() if self._host else ExpertCounters()
+        return self._served_before + ExpertStats(
+            misses=counters.device_pairs + counters.host_pairs,
+            computed_bytes=counters.host_bytes,
+            fetched_bytes=counters.device_bytes,
         )
 
 

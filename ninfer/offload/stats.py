@@ -1,7 +1,7 @@
 """What offload has done since the start. The difference of two snapshots is what it did between them."""
 
 from dataclasses import astuple, dataclass
-from operator import sub
+from operator import add, sub
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,9 @@ class ExpertStats:
     def hit_rate(self) -> float | None:
         # The two counts are not read at the same instant.
         return max(1 - self.misses / self.lookups, 0.0) if self.lookups else None
+
+    def __add__(self, other: "ExpertStats") -> "ExpertStats":
+        return ExpertStats(*map(add, astuple(self), astuple(other)))
 
     def __sub__(self, earlier: "ExpertStats") -> "ExpertStats":
         return ExpertStats(*map(sub, astuple(self), astuple(earlier)))

@@ -76,7 +76,7 @@ def plan_store(
     if room >= whole.host_bytes:
         return whole
     plan = replace(whole, folder=Path(), host_slots=room // whole.slot_bytes)
-    chosen = _default_folder(plan.disk_bytes) if folder is None else _asked_folder(Path(folder), plan.disk_bytes)
+    chosen = choose_folder(folder, plan.disk_bytes)
     notices = []
     if capacity is None:
         notices.append(
@@ -86,6 +86,10 @@ def plan_store(
     if file_system(_nearest(chosen)) in _IN_MEMORY:
         notices.append(f"--expert-folder {chosen} is itself in memory, so it saves none")
     return replace(plan, folder=chosen, notices=tuple(notices))
+
+
+def choose_folder(folder: str | os.PathLike[str] | None, nbytes: int) -> Path:
+    return _default_folder(nbytes) if folder is None else _asked_folder(Path(folder), nbytes)
 
 
 def free_memory(root: Path = Path("/")) -> int:
