@@ -73,7 +73,20 @@ struct SequenceWork {
 struct WorkDivision {
   int group;
   int tile_queries;
-  int budget;  // there are at most this many items more than tiles; 0 never splits
+  int budget;          // there are at most this many items more than tiles; 0 never splits
+  int row_splits = 0;  // in sparse attention, which has no budget
+
+  // Sparse attention treats each row as a sequence of its own, whose keys are the selected ones, end to end.
+  __device__ SequenceWork of_row(const NinferAttention& op, int index) const {
+    const NinferRow row = op.batch.rows[index];
+    if (row.slot < 0) return {};
+    const int seen = row.position + 1;
+    const int keys = min(seen / NINFER_BLOCK_TOKENS, op.budget) * NINFER_BLOCK_TOKENS + seen % NINFER_BLOCK_TOKENS;
+    return {{row.slot, index, 1, keys - 1},
+            index * row_splits,
+            row_splits,
+            ceil_div(keys, NINFER_PAGE_TOKENS * row_splits)};
+  }
 
   // By a whole warp: the first sequence for which matches(sequence, end of its items) holds.
   template <class Matches>

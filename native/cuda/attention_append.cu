@@ -2,20 +2,16 @@
 //
 // Bound:   memory in a prefill, latency otherwise.
 // Mapping: a warp for each head of each row.
+#include "../common/lanes.h"
 #include "attention.cuh"
 #include "kv_formats.cuh"
 #include "ptx.cuh"
+#include "rotary.cuh"
 
 namespace ninfer::cuda {
 namespace {
 
 constexpr int kWarps = 8;
-
-// The angle is the FP32 product, as in the models' reference code. It can be 10^5 radians, so FP64 takes off the turns.
-__device__ void turn(float& sine, float& cosine, int position, float frequency) {
-  const double half_turns = double(float(position) * frequency) * M_1_PI;
-  sincospif(float(half_turns - 2 * rint(half_turns / 2)), &sine, &cosine);
-}
 
 template <int kHeadSize>
 __global__ void __launch_bounds__(kWarps* kWarp) append_heads(Attention op, NinferBf16* queries) {
@@ -26,16 +22,11 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(Attention op, Ninf
 
   const int64_t index = blockIdx.x;
   const NinferRow row = op.batch.rows[index];
-  if (threadIdx.x < op.rotary_pairs) {
-    float sine, cosine;
-    turn(sine, cosine, rotary_position(op, row, threadIdx.x), op.frequencies[threadIdx.x]);
-    turns[threadIdx.x] = {sine * op.rotary_scale, cosine * op.rotary_scale};
-  }
+  if (threadIdx.x < op.rotary_pairs) turns[threadIdx.x] = turn_of(op, row, threadIdx.x);
   __syncthreads();
   const int head = blockIdx.y * kWarps + warp_index(), first = lane_index() * kEach;
-  const int kv_index = head - op.query_heads;                        // the keys, then the values
-  const int64_t rival = index + op.ring_pages * NINFER_PAGE_TOKENS;  // the row that has the same place in a ring
-  const bool replaced = op.ring_pages && rival < op.batch.row_count && op.batch.rows[rival].slot == row.slot;
+  const int kv_index = head - op.query_heads;  // the keys, then the values
+  const bool replaced = op.ring_pages && is_displaced(op.batch, index, op.ring_pages * NINFER_PAGE_TOKENS);
   if (row.slot < 0 || replaced || kv_index >= 2 * op.kv_heads) return wait_for_inputs();
 
   const bool is_value = kv_index >= op.kv_heads;
@@ -55,19 +46,9 @@ __global__ void __launch_bounds__(kWarps* kWarp) append_heads(Attention op, Ninf
   for (int i = 0; i < kEach; i++) x[i] = packed[i];
   if (!is_value) {
     const float factor = norm ? rsqrtf(warp_sum(dot(x, x)) / kHeadSize + op.eps) : 1;
-    float* whole = staged[warp_index()];
 #pragma unroll
-    for (int i = 0; i < kEach; i++) whole[first + i] = x[i] *= factor * weights[i];
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kEach; i++) {
-      const int j = first + i, pairs = op.rotary_pairs;
-      if (j < pairs) {
-        x[i] = x[i] * turns[j].y - whole[j + pairs] * turns[j].x;
-      } else if (j < 2 * pairs) {
-        x[i] = x[i] * turns[j - pairs].y + whole[j - pairs] * turns[j - pairs].x;
-      }
-    }
+    for (int i = 0; i < kEach; i++) x[i] *= factor * weights[i];
+    rotate(x, turns, op.rotary_pairs, staged[warp_index()]);
   }
   if (is_value ? spreads_values(op) : spreads_keys(op)) spread(x);
 

@@ -65,6 +65,7 @@ struct AttentionKernel {
 
 // `queries` is the most that one sequence can have for one KV head.
 AttentionKernel portable_attention(Gpu& gpu, int head_size, int queries);
+AttentionKernel sparse_attention(Gpu& gpu, int head_size);
 AttentionKernel warpgroup_attention(Gpu& gpu, int head_size);
 
 // A block's tile of queries and span of pages. It is kept in shared memory, since the main loops need every register.
@@ -78,11 +79,13 @@ struct ItemPlace {
   __device__ int token_of(int query, int group) const { return (first_query + query) / group; }
 
   // By the first warp; the others see it after a barrier.
+  template <bool kSparse = false>
   __device__ __forceinline__ void find(const AttentionLaunch& launch) {
     const NinferAttention& op = launch.op;
     const WorkDivision& division = launch.division;
     const int item = (gridDim.x - 1 - blockIdx.x) / op.kv_heads;  // later tiles see more keys, so they start first
-    const SequenceWork work = division.find(op, [&](const NinferSequence&, int end) { return item < end; });
+    const SequenceWork work = kSparse ? division.of_row(op, item / division.row_splits)
+                                      : division.find(op, [&](const NinferSequence&, int end) { return item < end; });
     ItemPlace place{work.sequence, item, int(blockIdx.x % op.kv_heads), work.splits};
     if (work.sequence.rows) {
       place.first_query = (item - work.first_item) / work.splits * division.tile_queries;
@@ -114,7 +117,6 @@ class Item {
   }
 
   __device__ const uint8_t* keys(int page) const { return page_keys(op_, place_.sequence.slot, page, place_.kv_head); }
-  __device__ const uint8_t* values(int page) const { return keys(page) + op_.key_bytes; }
   __device__ KeyRange present(int page) const { return place_.seen_by_some.from(page * kPageTokens); }
 
   // The tiles of a long prefill need none of this, because they read the same pages together.
@@ -179,7 +181,11 @@ struct WarpAttention {
       const int upper = first_query + lane_index() / 4;
       mask({item.seen_by(upper).from(first_key), item.seen_by(upper + 8).from(first_key)});
     }
-    exponentiate(op.scale * float(M_LOG2E) * missing_factor(op.key_format));
+    weigh(weights, op.scale * float(M_LOG2E) * missing_factor(op.key_format));
+  }
+
+  __device__ __forceinline__ void weigh(uint32_t (&weights)[kKeys / 16][4], float scale) {
+    exponentiate(scale);
 #pragma unroll
     for (int k = 0; k < kKeys / 16; k++) as_operand(weights[k], scores[2 * k], scores[2 * k + 1]);
   }
@@ -198,7 +204,6 @@ struct WarpAttention {
     }
   }
 
- private:
   // `seen` has the keys of the lane's two queries, counted from the warp's first.
   __device__ __forceinline__ void mask(const KeyRange (&seen)[2]) {
 #pragma unroll
@@ -210,6 +215,7 @@ struct WarpAttention {
     }
   }
 
+ private:
   __device__ __forceinline__ void exponentiate(float scale) {
     float shrinks[2];
 #pragma unroll
@@ -221,7 +227,8 @@ struct WarpAttention {
       shrinks[half] = power_of_two(softmaxes[half].highest - highest);
       float total = softmaxes[half].total * shrinks[half];
 #pragma unroll
-      for (auto& four : scores) {
+      for (int n = 0; n < kKeys / 8; n++) {
+        float (&four)[4] = scores[n];
         total += four[2 * half] = power_of_two(fmaf(four[2 * half], scale, -highest));
         total += four[2 * half + 1] = power_of_two(fmaf(four[2 * half + 1], scale, -highest));
       }

@@ -19,6 +19,34 @@ union SharedMemory {
   WarpResults<kHeadSize, kWarps> results;
 };
 
+// Where the blocks are that make up a sparse item's pages.
+class Selection {
+ public:
+  // By the whole block. The incomplete block follows the selected ones, and stands in for any after it.
+  __device__ __forceinline__ void find(const Attention& op, const ItemPlace& place) {
+    const int64_t row = place.sequence.first_row;
+    const int position = op.batch.rows[row].position, selected = min((position + 1) / NINFER_BLOCK_TOKENS, op.budget);
+    const int32_t* pages = op.batch.page_tables + int64_t(place.sequence.slot) * op.batch.page_table_stride;
+    for (int i = place.first_page * kPageBlocks + threadIdx.x; i < place.end_page * kPageBlocks; i += kFetchThreads) {
+      const int block = i < selected ? op.selected[row * op.budget + i] : position / NINFER_BLOCK_TOKENS;
+      blocks_[i] = pages[block / kPageBlocks] * kPageBlocks + block % kPageBlocks;
+    }
+    __syncthreads();
+  }
+
+  // `offset` leads from a page's start to the head's keys, or its values.
+  __device__ TokenPlace place_of(const Attention& op, int offset, uint32_t key) const {
+    const uint32_t block = blocks_[key / NINFER_BLOCK_TOKENS];
+    return {static_cast<const uint8_t*>(op.pages) + block / kPageBlocks * op.page_bytes + offset,
+            int(block % kPageBlocks * NINFER_BLOCK_TOKENS + key % NINFER_BLOCK_TOKENS)};
+  }
+
+ private:
+  static constexpr int kPageBlocks = kPageTokens / NINFER_BLOCK_TOKENS;
+
+  uint32_t blocks_[NINFER_MOST_SELECTED + kPageBlocks];
+};
+
 // One tile at a time on its way into shared memory. Nobody may read the tile between the two calls.
 template <int kHeadSize>
 class TileFetch {
@@ -26,6 +54,16 @@ class TileFetch {
   __device__ __forceinline__ void start(int format, PageTile<kHeadSize>& tile, const uint8_t* block, KeyRange present) {
     if (format == NINFER_KV_BF16) return tile.fetch(block, present);
     share_.load(format, block);
+  }
+
+  template <class PlaceOf>
+  __device__ __forceinline__ void gather(int format, PageTile<kHeadSize>& tile, PlaceOf place_of, KeyRange present) {
+    if (format != NINFER_KV_BF16) return share_.gather(format, place_of);
+    const auto address_of = [&](int row) {
+      const TokenPlace place = place_of(row);
+      return reinterpret_cast<const uint4*>(place.block) + place.token * tile.kChunks;
+    };
+    tile.gather(address_of, present);
   }
 
   __device__ __forceinline__ void finish(int format, PageTile<kHeadSize>& tile, KeyRange present) const {
@@ -73,7 +111,7 @@ __device__ __forceinline__ void accumulate(float (&sums)[kChunks][4], const uint
   }
 }
 
-template <int kHeadSize, int kQueryWarps>
+template <int kHeadSize, int kQueryWarps, bool kSparse>
 __global__ void __launch_bounds__(kFetchThreads, 2) attend(const __grid_constant__ AttentionLaunch launch) {
   constexpr int kKeyWarps = kWarps / kQueryWarps, kWarpKeys = kPageTokens / kKeyWarps;
   extern __shared__ __align__(128) uint8_t memory[];
@@ -82,11 +120,11 @@ __global__ void __launch_bounds__(kFetchThreads, 2) attend(const __grid_constant
   const NinferAttention& op = launch.op;
   let_next_kernel_start();
   __shared__ ItemPlace place;
-  if (warp_index() == 0) place.find(launch);
+  if (warp_index() == 0) place.find<kSparse>(launch);
   __syncthreads();
   const Item item(launch, place);
   const auto prefetch_page = [&](int page) {
-    if (!item.prefetches(page)) return;
+    if (kSparse || !item.prefetches(page)) return;
     const uint8_t* keys = item.keys(page);
     for (int at = threadIdx.x * 128; at < launch.op.head_bytes; at += kFetchThreads * 128) prefetch(keys + at);
   };
@@ -97,15 +135,26 @@ __global__ void __launch_bounds__(kFetchThreads, 2) attend(const __grid_constant
   const int warp_query = warp_index() % kQueryWarps * 16, warp_key = warp_index() / kQueryWarps * kWarpKeys;
   WarpAttention<kHeadSize, kWarpKeys> warp;
   TileFetch<kHeadSize> fetch;
+  __shared__ std::conditional_t<kSparse, Selection, char> selection;
+  if constexpr (kSparse) selection.find(launch.op, place);
+  const auto start = [&](int format, PageTile<kHeadSize>& tile, int offset, int page) {
+    if constexpr (kSparse) {
+      offset += place.kv_head * launch.op.head_bytes;
+      const auto place_of = [&](int row) { return selection.place_of(launch.op, offset, page * kPageTokens + row); };
+      fetch.gather(format, tile, place_of, item.present(page));
+    } else {
+      fetch.start(format, tile, item.keys(page) + offset, item.present(page));
+    }
+  };
   const auto start_keys = [&](int page) {
-    if (page < item.end_page()) fetch.start(op.key_format, tiles.keys, item.keys(page), item.present(page));
+    if (page < item.end_page()) start(op.key_format, tiles.keys, 0, page);
   };
   if (item.has_pages()) tiles.queries.fetch(item.query_rows(0), {0, item.queries() - 1});
   start_keys(item.first_page());
   for (int page = item.first_page(); page < item.end_page(); page++) {
     prefetch_page(page + 1);
     fetch.finish(op.key_format, tiles.keys, item.present(page));
-    fetch.start(op.value_format, tiles.values, item.values(page), item.present(page));
+    start(op.value_format, tiles.values, launch.op.key_bytes, page);
     uint32_t weights[kWarpKeys / 16][4];
     score(warp.scores, tiles.queries, warp_query, tiles.keys, warp_key);
     warp.weigh(weights, item, op, warp_query, page * kPageTokens + warp_key);
@@ -130,14 +179,18 @@ __global__ void __launch_bounds__(kFetchThreads, 2) attend(const __grid_constant
   }
 }
 
-template <int kHeadSize, int kQueryWarps>
+template <int kHeadSize, int kQueryWarps, bool kSparse = false>
 AttentionKernel with_warps(Gpu& gpu) {
   constexpr int kSharedBytes = sizeof(SharedMemory<kHeadSize, kQueryWarps>);
-  static_assert(kSharedBytes + sizeof(ItemPlace) <= kPortableSharedBytes);
-  return {Kernel(gpu, attend<kHeadSize, kQueryWarps>, kFetchThreads, kSharedBytes), kQueryWarps * 16};
+  static_assert(kSharedBytes + sizeof(ItemPlace) + kSparse * sizeof(Selection) <= kPortableSharedBytes);
+  return {Kernel(gpu, attend<kHeadSize, kQueryWarps, kSparse>, kFetchThreads, kSharedBytes), kQueryWarps * 16};
 }
 
 }  // namespace
+
+AttentionKernel sparse_attention(Gpu& gpu, int head_size) {
+  return with_head_size(head_size, [&](auto size) { return with_warps<size(), 1, true>(gpu); });
+}
 
 AttentionKernel portable_attention(Gpu& gpu, int head_size, int queries) {
   return with_head_size(head_size, [&](auto size) {

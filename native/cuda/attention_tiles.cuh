@@ -20,12 +20,16 @@ struct SwizzledTile {
 
   // Starts copying BF16 rows. Those that are not `present` become zeros.
   __device__ void fetch(const void* rows, KeyRange present) {
+    gather([&](int row) { return static_cast<const uint4*>(rows) + row * kChunks; }, present);
+  }
+
+  template <class AddressOf>
+  __device__ __forceinline__ void gather(AddressOf address_of, KeyRange present) {
     const int thread = threadIdx.x % kFetchThreads, chunk = thread % kChunks;
 #pragma unroll
     for (int i = 0; i < kRows; i += kFetchThreads / kChunks) {
       const int row = i + thread / kChunks;
-      copy_async(at(row, chunk), static_cast<const uint4*>(rows) + (present.has(row) ? row : 0) * kChunks + chunk,
-                 present.has(row));
+      copy_async(at(row, chunk), address_of(present.has(row) ? row : 0) + chunk, present.has(row));
     }
     commit_copies();
   }
@@ -33,6 +37,11 @@ struct SwizzledTile {
 
 template <int kHeadSize>
 using PageTile = SwizzledTile<kHeadSize, NINFER_PAGE_TOKENS>;
+
+struct TokenPlace {
+  const uint8_t* block;  // one head's keys, or its values, in a page
+  int token;
+};
 
 // One head's quantized keys or values of a page, in registers on their way to a tile. A thread has the same 16 columns
 // of some consecutive rows, so that one load brings all its scales.
@@ -42,21 +51,23 @@ class QuantizedShare {
   __device__ __forceinline__ void load(int format, const uint8_t* block) {
     with_kv_format(format, [&]<class Format>(Format) {
 #pragma unroll
-      for (int i = 0; i < kRows; i++) {
-        const int piece = (first_row() + i) * kRowThreads + column_piece();
-        if constexpr (kv_code_bits(Format::kFormat) == 8) {
-          codes_[i] = reinterpret_cast<const uint4*>(block)[piece];
-        } else {
-          const uint2 nibbles = reinterpret_cast<const uint2*>(block)[piece];
-          codes_[i].x = nibbles.x, codes_[i].y = nibbles.y;
-        }
+      for (int i = 0; i < kRows; i++) load_codes<Format>(i, {block, first_row() + i});
+      load_scales<Format, kRows>(0, {block, first_row()});
+    });
+  }
+
+  // The same for rows that lie together only NINFER_BLOCK_TOKENS at a time.
+  template <class PlaceOf>
+  __device__ __forceinline__ void gather(int format, PlaceOf place_of) {
+    constexpr int kRun = kRows < NINFER_BLOCK_TOKENS ? kRows : NINFER_BLOCK_TOKENS;
+    with_kv_format(format, [&]<class Format>(Format) {
+#pragma unroll
+      for (int first = 0; first < kRows; first += kRun) {
+        const TokenPlace place = place_of(first_row() + first);
+#pragma unroll
+        for (int i = 0; i < kRun; i++) load_codes<Format>(first + i, {place.block, place.token + i});
+        load_scales<Format, kRun>(first, place);
       }
-      constexpr int kScaleBytes = sizeof(typename Format::Scale);
-      const int group = column_piece() * 16 / kv_group(Format::kFormat, kHeadSize);
-      const auto scales = *reinterpret_cast<const Unsigned<kRows * kScaleBytes>*>(
-          block + kv_codes_bytes(Format::kFormat, kHeadSize) +
-          (group * NINFER_PAGE_TOKENS + first_row()) * kScaleBytes);
-      memcpy(scales_, &scales, sizeof scales);
     });
   }
 
@@ -91,6 +102,27 @@ class QuantizedShare {
 
   __device__ static int column_piece() { return threadIdx.x % kRowThreads; }
   __device__ static int first_row() { return threadIdx.x % kFetchThreads / kRowThreads * kRows; }
+
+  template <class Format>
+  __device__ __forceinline__ void load_codes(int i, TokenPlace place) {
+    const int piece = place.token * kRowThreads + column_piece();
+    if constexpr (kv_code_bits(Format::kFormat) == 8) {
+      codes_[i] = reinterpret_cast<const uint4*>(place.block)[piece];
+    } else {
+      const uint2 nibbles = reinterpret_cast<const uint2*>(place.block)[piece];
+      codes_[i].x = nibbles.x, codes_[i].y = nibbles.y;
+    }
+  }
+
+  template <class Format, int kCount>
+  __device__ __forceinline__ void load_scales(int first, TokenPlace place) {
+    constexpr int kScaleBytes = sizeof(typename Format::Scale);
+    const int group = column_piece() * 16 / kv_group(Format::kFormat, kHeadSize);
+    const auto scales = *reinterpret_cast<const Unsigned<kCount * kScaleBytes>*>(
+        place.block + kv_codes_bytes(Format::kFormat, kHeadSize) +
+        (group * NINFER_PAGE_TOKENS + place.token) * kScaleBytes);
+    memcpy(scales_ + first * kScaleBytes / 4, &scales, sizeof scales);
+  }
 
   uint4 codes_[kRows];
   uint32_t scales_[kRows / 2];

@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kThreads, 2) delta_rule_by_token(const __grid_
   load_floats(weights, op.norm_weight + 4 * lane_index());
   const float factor = rsqrtf(warp_sum(dot(y, y)) / kDeltaHead + op.eps);
 #pragma unroll
-  for (int i = 0; i < 4; i++) y[i] *= factor * weights[i] * silu(z[i]);
+  for (int i = 0; i < 4; i++) y[i] *= factor * weights[i] * op.output_gate(z[i]);
   store_narrowed(op.out_head(sequence.first_row + own_token, head) + 4 * lane_index(), y);
   if (has_drafts)
     copy_update(own_update(), tokens[own_token].update, [](uint4* to, const uint4* from) { *to = *from; });

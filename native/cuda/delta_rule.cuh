@@ -88,6 +88,8 @@ struct DeltaRule : NinferDeltaRule {
     return advance_bytes(conv_ring, slot * slot_bytes) + position % conv_ring_rows * channels();
   }
 
+  __device__ float output_gate(float z) const { return (sigmoid_gate ? 1 : z) * sigmoid(z); }
+
   __device__ Gates gates(int row, int head) const {
     const NinferBf16* a = projected_row(row) + z_column(value_heads) + head;
     return {-decay_rate[head] * softplus(widen(a[0]) + dt_bias[head]), sigmoid(widen(a[value_heads]))};

@@ -359,7 +359,7 @@ __global__ void __launch_bounds__(kThreads) norm_and_gate(const __grid_constant_
     for (int i = 0; i < 8; i++) y[i] = outputs[i];
     const float factor = rsqrtf(warp_sum<kHeadLanes>(dot(y, y)) / kDeltaHead + op.eps);
 #pragma unroll
-    for (int i = 0; i < 8; i++) y[i] *= factor * weights[i] * silu(z[i]);
+    for (int i = 0; i < 8; i++) y[i] *= factor * weights[i] * op.output_gate(z[i]);
     if (present) store_narrowed(op.out_head(row, head) + channel, y);
   }
 }

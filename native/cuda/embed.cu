@@ -15,14 +15,21 @@ template <class Format>
 __global__ void embed_rows(NinferEmbed op, MatrixLayout layout) {
   begin_kernel();
   const int width = op.table.inputs, token = op.batch.rows[blockIdx.x].token;
+  const int64_t feature = op.features ? op.batch.rows[blockIdx.x].feature : 0;
   const int thread = blockIdx.y * kThreads + threadIdx.x, t = thread % 4, first_column = thread / 4 * kTileColumns;
   const NinferResidual& out = op.residual;
 
   float squares = 0;
   if (first_column < width) {
     uint32_t pairs[kTilePairs];
-    decode_row<Format>(pairs, layout, token, first_column, t);
-    const float scale = layout.row_scales()[token];
+    if (feature) {
+      const auto* source = reinterpret_cast<const uint32_t*>(op.features + (feature - 1) * width);
+#pragma unroll
+      for (int p = 0; p < kTilePairs; p++) pairs[p] = source[min(first_column + 8 * p, width - 8) / 2 + t];
+    } else {
+      decode_row<Format>(pairs, layout, token, first_column, t);
+    }
+    const float scale = feature ? 1 : layout.row_scales()[token];
 #pragma unroll
     for (int p = 0; p < kTilePairs; p++) {
       const int column = first_column + 8 * p + 2 * t;

@@ -1,11 +1,11 @@
-// Chooses each row's experts, and sorts the pairs by expert.
+// Chooses each row's experts, sorts the pairs by expert, and asks the host for the experts that are not here.
 //
 // Bound:   latency.
 // Mapping: a warp chooses for a row, and one block sorts. For a few rows that block also chooses, which saves a launch.
 // Promise: the order within an expert varies from run to run, but no result depends on it.
 #include "draws.cuh"
 #include "experts.cuh"
-#include "ptx.cuh"
+#include "experts_plea.cuh"
 #include "rows.cuh"
 
 namespace ninfer::cuda {
@@ -59,23 +59,18 @@ __global__ void __launch_bounds__(kThreads) choose_experts(const __grid_constant
   if (const int row = blockIdx.x * kWarps + warp_index(); row < op.batch.row_count) choose(op, routing, row);
 }
 
-// The sum over the block's earlier threads, and over all.
-__device__ int2 sum_before(int2 value, int2& total) {
-  __shared__ int2 by_warp[kWarps];
-  const int2 running{warp_running_sum(value.x), warp_running_sum(value.y)};
-  if (lane_index() == kWarp - 1) by_warp[warp_index()] = running;
-  __syncthreads();
-  const int2 other = by_warp[lane_index()];
-  const bool earlier = lane_index() < warp_index();
-  total = {__reduce_add_sync(kAllLanes, other.x), __reduce_add_sync(kAllLanes, other.y)};
-  return {__reduce_add_sync(kAllLanes, earlier ? other.x : 0) + running.x - value.x,
-          __reduce_add_sync(kAllLanes, earlier ? other.y : 0) + running.y - value.y};
-}
-
+// Thread e looks after expert e.
+template <bool kMayMiss>
 __global__ void __launch_bounds__(kThreads)
     sort_pairs(const __grid_constant__ NinferExperts op, Routing routing, bool chooses) {
-  __shared__ int places[kThreads];  // each expert's count, and then where its next pair goes
-  places[threadIdx.x] = 0;
+  __shared__ int next_places[kThreads];  // each expert's count, and then where its next pair goes
+  __shared__ int sources[kThreads], miss_count;
+  const int expert = threadIdx.x;
+  const bool routed = expert < op.expert_count;
+  const uint64_t origin = uint64_t(op.first.gate_up.data);
+  uint64_t place = !routed ? origin : kMayMiss ? op.places[expert] : origin + expert * op.expert_bytes;
+  next_places[expert] = 0;
+  if (kMayMiss && expert == 0) miss_count = 0;
   begin_kernel();
   for (int row = warp_index(); chooses && row < op.batch.row_count; row += kWarps) choose(op, routing, row);
   __syncthreads();
@@ -88,26 +83,51 @@ __global__ void __launch_bounds__(kThreads)
     }
     __syncthreads();
   };
-  for_each_pair([&](int, int expert) { atomicAdd(&places[expert], 1); });
+  for_each_pair([&](int, int expert) { atomicAdd(&next_places[expert], 1); });
 
-  const int expert = threadIdx.x, count = places[expert];
+  const int count = next_places[expert];
   int2 total;
-  const int2 before = sum_before({count, ceil_div(count, routing.bundle_pairs)}, total);
-  places[expert] = before.x;
+  const int2 before = sum_before<kThreads>({count, ceil_div(count, routing.bundle_pairs)}, total);
+  next_places[expert] = before.x;
+  int source = count && !place ? kFromNowhere : kFromDevice;
+  if (kMayMiss && source == kFromNowhere && op.mailbox.plea) {
+    source = atomicAdd(&miss_count, 1);
+    op.mailbox.plea->misses[source] = {NINFER_UNDECIDED, expert, int16_t(before.x), int16_t(count)};
+  }
+  if (kMayMiss) sources[expert] = source;
+  if (op.uses && count && routed) atomicAdd(op.uses + expert, count);
+  __syncthreads();
+  for_each_pair([&](int pair, int expert) {
+    const int index = atomicAdd(&next_places[expert], 1);
+    routing.sorted[index] = pair;
+    if (kMayMiss && sources[expert] >= 0) op.mailbox.pairs[index] = pair;
+  });
+
+  if constexpr (kMayMiss) {
+    if (miss_count) {
+      plead(op, routing.factors, miss_count);
+      __syncwarp();  // or the first thread's neighbours might wait for an answer before it has asked
+      if (source >= 0) {
+        const uint64_t verdict = await_verdict(op.mailbox, source, NINFER_UNDECIDED);
+        if (verdict > NINFER_LOST) place = verdict;
+        sources[expert] = place ? kFromDevice : verdict == NINFER_LOST ? kFromNowhere : source;
+      }
+      __syncthreads();
+    }
+    for_each_pair([&](int pair, int expert) { routing.sources[pair] = sources[expert]; });
+  }
   for (int done = 0, index = before.y; done < count; done += routing.bundle_pairs) {
-    routing.bundles[index++] = {expert, before.x + done, min(count - done, routing.bundle_pairs)};
+    const int16_t taken = place ? min(count - done, routing.bundle_pairs) : 0;
+    routing.bundles[index++] = {int64_t(place - origin), before.x + done, taken, !routed};
   }
   for (int index = total.y + threadIdx.x; index < routing.most_bundles; index += kThreads) routing.bundles[index] = {};
-  if (op.uses && count && expert < op.expert_count) atomicAdd(op.uses + expert, count);
-  __syncthreads();
-  for_each_pair([&](int pair, int expert) { routing.sorted[atomicAdd(&places[expert], 1)] = pair; });
 }
 
 }  // namespace
 
 std::function<void(const Routing&)> plan_routing(Gpu& gpu, const NinferExperts& op) {
   const Kernel choose(gpu, choose_experts, kThreads);
-  const Kernel sort(gpu, sort_pairs, kThreads);
+  const Kernel sort(gpu, op.places ? sort_pairs<true> : sort_pairs<false>, kThreads);
   return [=](const Routing& routing) {
     const int blocks = ceil_div(op.batch.row_count, kWarps);
     if (blocks > 1) choose(blocks, op, routing);

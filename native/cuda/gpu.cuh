@@ -136,6 +136,15 @@ Task plan(Gpu& gpu, const NinferMask& op);
 Task plan(Gpu& gpu, const NinferFindOdds& op);
 Task plan(Gpu& gpu, const NinferScore& op);
 Task plan(Gpu& gpu, const NinferExperts& op);
+Task plan(Gpu& gpu, const NinferPatches& op);
+Task plan(Gpu& gpu, const NinferAffine& op);
+Task plan(Gpu& gpu, const NinferPatchAttention& op);
+Task plan(Gpu& gpu, const NinferInject& op);
+Task plan(Gpu& gpu, const NinferMix& op);
+Task plan(Gpu& gpu, const NinferHashNgrams& op);
+Task plan(Gpu& gpu, const NinferLookUp& op);
+Task plan(Gpu& gpu, const NinferAddNgrams& op);
+Task plan(Gpu& gpu, const NinferIndex& op);
 Task plan(Gpu& gpu, const NinferPost& op);
 Task plan(Gpu& gpu, const NinferWait& op);
 

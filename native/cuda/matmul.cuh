@@ -16,6 +16,28 @@ int64_t matmul_exchange_bytes(const Gpu& gpu);
 // Expands the weights to BF16 and calls cuBLASLt.
 Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op);
 
+// x * W^T in scratch memory, before the norm and the epilogue.
+struct Products {
+  const NinferBf16* values;  // [rows, stride]
+  const float* scales;       // [stride]: the row scales of W, unless the values have them already
+  int stride;
+  int outputs;
+
+  __device__ __forceinline__ void load(float (&y)[8], int64_t row, int column) const {
+    const Packed<8> raw = load_packed<8>(values + row * stride + column);
+#pragma unroll
+    for (float& value : y) value = 1;
+    if (scales) load_floats(y, scales + column);
+#pragma unroll
+    for (int i = 0; i < 8; i++) y[i] *= raw[i];
+  }
+};
+
+// For an op with an epilogue of its own.
+using Multiplier = std::function<Products(const NinferBf16* x, void* scratch)>;
+Multiplier plan_products(Gpu& gpu, int rows, const NinferMatrix& weight, ScratchLayout& layout);
+Multiplier plan_library_products(Gpu& gpu, const NinferMatmul& op, ScratchLayout& layout);
+
 inline int total_outputs(const NinferMatmul& op) {
   int outputs = 0;
   for (int i = 0; i < op.weight_count; i++) outputs += op.weights[i].outputs;

@@ -45,13 +45,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-struct Products {
-  const NinferBf16* values;  // [rows, stride]
-  const float* scales;       // [stride]
-  int stride;
-  int outputs;
-};
-
 // A block for each row, and a thread for each 8 columns of the result at a time.
 template <int kEpilogue>
 __global__ void __launch_bounds__(kThreads) apply_epilogue(NinferMatmul op, Products products) {
@@ -102,10 +95,9 @@ __global__ void __launch_bounds__(kThreads) apply_epilogue(NinferMatmul op, Prod
 
 }  // namespace
 
-Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op) {
+Multiplier plan_library_products(Gpu& gpu, const NinferMatmul& op, ScratchLayout& layout) {
   // cuBLASLt's fast kernels need aligned rows. What the padding multiplies to is never read.
   const int inputs = op.weights[0].inputs, outputs = total_outputs(op), stride = round_up(outputs, 8);
-  ScratchLayout layout;
   const auto expanded = layout.take<NinferBf16>(int64_t(stride) * inputs);
   const auto products = layout.take<NinferBf16>(int64_t(op.rows) * stride);
   const auto scales = layout.take<float>(stride);
@@ -117,21 +109,27 @@ Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op) {
     expand.emplace_back(gpu, kernel, kThreads);
   }
   const CublasLt::Product multiply = gpu.cublaslt->plan(op.rows, stride, inputs);
+
+  return [=, &gpu](const NinferBf16* x, void* scratch) {
+    for (int i = 0, first = 0; i < op.weight_count; first += op.weights[i++].outputs) {
+      const MatrixLayout matrix(op.weights[i]);
+      expand[i](dim3(ceil_div(inputs, kStepColumns), matrix.panels()), op.weights[i], matrix,
+                expanded.in(scratch) + int64_t(first) * inputs, scales.in(scratch) + first);
+    }
+    multiply(x, expanded.in(scratch), products.in(scratch), workspace.in(scratch));
+    gpu.fence();
+    return Products{products.in(scratch), scales.in(scratch), stride, outputs};
+  };
+}
+
+Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op) {
+  ScratchLayout layout;
+  const Multiplier multiply = plan_library_products(gpu, op, layout);
   void (*const epilogues[])(NinferMatmul, Products) = {
       apply_epilogue<NINFER_STORE_BF16>, apply_epilogue<NINFER_STORE_FP32>, apply_epilogue<NINFER_SWIGLU>,
       apply_epilogue<NINFER_ADD_RESIDUAL>, apply_epilogue<NINFER_SET_RESIDUAL>};
   const Kernel finish(gpu, epilogues[op.epilogue], kThreads);
-
-  return {layout.bytes(), [=, &gpu](void* scratch) {
-            for (int i = 0, first = 0; i < op.weight_count; first += op.weights[i++].outputs) {
-              const MatrixLayout matrix(op.weights[i]);
-              expand[i](dim3(ceil_div(inputs, kStepColumns), matrix.panels()), op.weights[i], matrix,
-                        expanded.in(scratch) + int64_t(first) * inputs, scales.in(scratch) + first);
-            }
-            multiply(op.x, expanded.in(scratch), products.in(scratch), workspace.in(scratch));
-            gpu.fence();
-            finish(op.rows, op, Products{products.in(scratch), scales.in(scratch), stride, outputs});
-          }};
+  return {layout.bytes(), [=](void* scratch) { finish(op.rows, op, multiply(op.x, scratch)); }};
 }
 
 }  // namespace ninfer::cuda

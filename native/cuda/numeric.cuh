@@ -155,4 +155,18 @@ __device__ __forceinline__ T warp_running_sum(T value) {
   return value;
 }
 
+// The sums over the block's earlier threads, and over all. A barrier must come between two calls.
+template <int kThreads>
+__device__ __forceinline__ int2 sum_before(int2 value, int2& total) {
+  __shared__ int2 by_warp[kThreads / kWarp];
+  const int2 running{warp_running_sum(value.x), warp_running_sum(value.y)};
+  if (lane_index() == kWarp - 1) by_warp[warp_index()] = running;
+  __syncthreads();
+  const int2 other = lane_index() < kThreads / kWarp ? by_warp[lane_index()] : int2{};
+  const bool earlier = lane_index() < warp_index();
+  total = {__reduce_add_sync(kAllLanes, other.x), __reduce_add_sync(kAllLanes, other.y)};
+  return {__reduce_add_sync(kAllLanes, earlier ? other.x : 0) + running.x - value.x,
+          __reduce_add_sync(kAllLanes, earlier ? other.y : 0) + running.y - value.y};
+}
+
 }  // namespace ninfer::cuda

@@ -21,6 +21,12 @@ __device__ __forceinline__ uint64_t describe(const void* tile) {
   return kSwizzle128 | kEightRowsApart | (shared_address(tile) & 0x3FFFF) / 16;
 }
 
+// The same for a tile of 8 x 8 matrices, 128 bytes each and not swizzled, with `across` of them in a row.
+__device__ __forceinline__ uint64_t describe_matrices(const void* tile, int across) {
+  constexpr uint64_t kMatrix = 128 / 16;
+  return across * kMatrix << 32 | kMatrix << 16 | (shared_address(tile) & 0x3FFFF) / 16;
+}
+
 // Only the low word changes, which spares the compiler a carry.
 __device__ __forceinline__ uint64_t advanced(uint64_t description, int bytes) {
   return description >> 32 << 32 | (uint32_t(description) + bytes / 16);
@@ -70,17 +76,17 @@ __device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
   pin(sums);
 }
 
-// The sums of 1, 2, 4 or 8 groups as operands, with the constraint c.
+// The sums of 1, 2, 4, 8 or 9 groups as operands, with the constraint c.
 #define NINFER_GROUP(c, g) c(sums[g][0]), c(sums[g][1]), c(sums[g][2]), c(sums[g][3])
 #define NINFER_SUMS_1(c) NINFER_GROUP(c, 0)
 #define NINFER_SUMS_2(c) NINFER_SUMS_1(c), NINFER_GROUP(c, 1)
 #define NINFER_SUMS_4(c) NINFER_SUMS_2(c), NINFER_GROUP(c, 2), NINFER_GROUP(c, 3)
 #define NINFER_SUMS_8(c) \
   NINFER_SUMS_4(c), NINFER_GROUP(c, 4), NINFER_GROUP(c, 5), NINFER_GROUP(c, 6), NINFER_GROUP(c, 7)
-#define NINFER_32_REGISTERS                                                                                          \
-  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%" \
-  "30,"                                                                                                              \
-  "%31}"
+#define NINFER_SUMS_9(c) NINFER_SUMS_8(c), NINFER_GROUP(c, 8)
+#define NINFER_32_REGISTERS                                \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 
 enum Product {
   kAdded,
@@ -105,9 +111,11 @@ __device__ __forceinline__ void mma(float (&sums)[kGroups][4], const uint32_t (&
     NINFER_WGMMA(16, NINFER_SUMS_2, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12");
   } else if constexpr (kGroups == 4) {
     NINFER_WGMMA(32, NINFER_SUMS_4, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20");
+  } else if constexpr (kGroups == 8) {
+    NINFER_WGMMA(64, NINFER_SUMS_8, "{" NINFER_32_REGISTERS "}, {%32,%33,%34,%35}, %36");
   } else {
-    static_assert(kGroups == 8);
-    NINFER_WGMMA(64, NINFER_SUMS_8, NINFER_32_REGISTERS ", {%32,%33,%34,%35}, %36");
+    static_assert(kGroups == 9);
+    NINFER_WGMMA(72, NINFER_SUMS_9, "{" NINFER_32_REGISTERS ",%32,%33,%34,%35}, {%36,%37,%38,%39}, %40");
   }
 #undef NINFER_WGMMA
 #undef NINFER_ISSUE
@@ -117,12 +125,13 @@ __device__ __forceinline__ void mma(float (&sums)[kGroups][4], const uint32_t (&
 __device__ __forceinline__ void mma_shared(float (&sums)[8][4], uint64_t a, uint64_t b, bool adds) {
   NINFER_ON_SM90A(
       asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %34, 0;"
-                   "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 " NINFER_32_REGISTERS
-                   ", %32, %33, adds, 1, 1, 0, 0; }" : NINFER_SUMS_8("+f") : "l"(a),
+                   "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" NINFER_32_REGISTERS
+                   "}, %32, %33, adds, 1, 1, 0, 0; }" : NINFER_SUMS_8("+f") : "l"(a),
                    "l"(b), "r"(int(adds))));
 }
 
 #undef NINFER_32_REGISTERS
+#undef NINFER_SUMS_9
 #undef NINFER_SUMS_8
 #undef NINFER_SUMS_4
 #undef NINFER_SUMS_2
