@@ -71,6 +71,12 @@ ninfer::Op read_op(const char* name, const void* arguments) {
       {"NinferPatches", read_as<NinferPatches>},
       {"NinferAffine", read_as<NinferAffine>},
       {"NinferPatchAttention", read_as<NinferPatchAttention>},
+      {"NinferInject", read_as<NinferInject>},
+      {"NinferMix", read_as<NinferMix>},
+      {"NinferHashNgrams", read_as<NinferHashNgrams>},
+      {"NinferLookUp", read_as<NinferLookUp>},
+      {"NinferAddNgrams", read_as<NinferAddNgrams>},
+      {"NinferIndex", read_as<NinferIndex>},
   };
   const auto reader = readers.find(name);
   if (reader == readers.end()) throw std::invalid_argument(std::string("unknown op ") + name);

@@ -43,6 +43,14 @@ NINFER_SHARED int rotary_position(const Op& op, const NinferRow& row, int pair) 
   return row.position - row.lags[0];
 }
 
+// Of sparse attention, up to and including a position.
+NINFER_SHARED int complete_blocks(int position) { return (position + 1) / NINFER_BLOCK_TOKENS; }
+
+template <class Op>
+NINFER_SHARED bool selects_all(const Op& op, int position) {
+  return complete_blocks(position) <= op.budget;
+}
+
 // Where a head starts in a projected row.
 NINFER_SHARED int query_column(const NinferAttention& op, int head) {
   return head * (op.gated == NINFER_GATES_BESIDE ? 2 : 1) * op.head_size;

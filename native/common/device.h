@@ -15,7 +15,8 @@ using Op = std::variant<NinferPack, NinferQuantize, NinferRandomFill, NinferRead
                         NinferMatmul, NinferLastRows, NinferAttention, NinferDeltaRule, NinferSample, NinferNorm,
                         NinferKeepRow, NinferBlockConv, NinferDraft, NinferSelectDrafts, NinferFindCopy,
                         NinferCopyDraft, NinferMask, NinferFindOdds, NinferScore, NinferExperts, NinferPost, NinferWait,
-                        NinferPatches, NinferAffine, NinferPatchAttention>;
+                        NinferPatches, NinferAffine, NinferPatchAttention, NinferInject, NinferMix, NinferHashNgrams,
+                        NinferLookUp, NinferAddNgrams, NinferIndex>;
 
 // Memory that an op reads as `runs` equal runs of whole units, all at once. The op before can prefetch their starts.
 struct FirstReads {

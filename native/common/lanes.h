@@ -19,6 +19,11 @@ NINFER_SHARED bool is_displaced(const NinferBatch& batch, int64_t index, int rin
   return index + ring_rows < batch.row_count && batch.rows[index + ring_rows].slot == batch.rows[index].slot;
 }
 
+// Whether the token `back` places before a row's has a row too.
+NINFER_SHARED bool is_in_batch(const NinferBatch& batch, int64_t index, int back) {
+  return back <= index && batch.rows[index - back].slot == batch.rows[index].slot;
+}
+
 // What NinferBeginStep makes of sequence `index`.
 NINFER_SHARED NinferSequence opened_sequence(const NinferBeginStep& op, int index) {
   const int width = op.batch.width;

@@ -119,14 +119,22 @@ void check_projection(int stride, int columns) {
           "the projection's stride must be a multiple of 8 that holds every head");
 }
 
+void check_rotation(const auto& op, int head_size) {
+  require(op.rotary_pairs >= 0 && 2 * op.rotary_pairs <= head_size, "the rotary dimensions must fit in a head");
+  require(op.height_pairs >= 0 && op.width_pairs >= 0, "an axis cannot have a negative number of rotary pairs");
+}
+
+void check_budget(int budget) {
+  require(budget > 0 && budget <= NINFER_MOST_SELECTED, "sparse attention selects from 1 to 512 blocks");
+}
+
 void check(const NinferAttention& op) {
   check(op.batch);
   require(op.head_size == 64 || op.head_size == 128 || op.head_size == 256,
           "the attention head size must be 64, 128 or 256");
   require(op.kv_heads > 0 && op.query_heads >= 0 && op.query_heads % op.kv_heads == 0,
           "the query heads must be a multiple of the key-value heads");
-  require(op.rotary_pairs >= 0 && 2 * op.rotary_pairs <= op.head_size, "the rotary dimensions must fit in a head");
-  require(op.height_pairs >= 0 && op.width_pairs >= 0, "an axis cannot have a negative number of rotary pairs");
+  check_rotation(op, op.head_size);
   for (const int format : {op.key_format, op.value_format}) {
     require(format >= NINFER_KV_BF16 && format <= NINFER_KV_NVFP4, "unknown format of keys or values");
   }
@@ -137,6 +145,11 @@ void check(const NinferAttention& op) {
     require(op.window && op.ring_pages * NINFER_PAGE_TOKENS >= op.window + 2 * NINFER_MAX_WIDTH,
             "a ring of pages must hold its window");
     require(op.batch.width || !op.query_heads, "a prefill can only append to a ring of pages");
+  }
+  if (op.selected) {
+    check_budget(op.budget);
+    require(!op.window && !op.bidirectional, "sparse attention is causal, and has no window");
+    require(op.query_heads <= 16 * op.kv_heads, "sparse attention has at most 16 query heads to a key-value head");
   }
   check_projection(op.projected_stride, value_column(op, op.kv_heads));
 }
@@ -263,6 +276,62 @@ void check(const NinferPatchAttention& op) {
   check(op.grid);
   require(op.heads > 0, "attention needs at least one head");
   require(op.head_size == 64 || op.head_size == 72, "a vision tower's head size must be 64 or 72");
+}
+
+void check(const NinferStreams& streams) {
+  require(streams.rows > 0, "the streams need at least one row");
+  require(streams.width > 0 && streams.width % 16 == 0 && streams.width <= NINFER_WIDEST_STREAM,
+          "a stream's width must be a multiple of 16, up to 4096");
+}
+
+void check(const NinferInject& op) {
+  check(op.streams);
+  require(!op.gates || op.gates_stride >= NINFER_STREAMS, "there must be a gate for each stream");
+}
+
+void check(const NinferMix& op) {
+  check(op.streams);
+  check(op.up);
+  require(op.up.outputs == NINFER_STREAMS * op.streams.width, "the mixing matrix must have a row for each channel");
+  require(op.lowered_stride >= op.up.inputs && op.lowered_stride % 8 == 0,
+          "the lowered rows' stride must be a multiple of 8 that holds every column");
+}
+
+void check(const NinferHashNgrams& op) {
+  check(op.batch);
+  require(op.heads > 0 && op.heads % 2 == 0 && op.heads <= NINFER_MOST_NGRAM_HEADS,
+          "the n-gram hash has an even number of heads, up to 16");
+  for (int head = 0; head < op.heads; head++) {
+    require(op.sizes[head] > 0 && op.offsets[head] >= 0, "each n-gram head needs some entries of the table");
+  }
+}
+
+void check(const NinferLookUp& op) {
+  require(op.count > 0, "there must be entries to look up");
+  require(op.format >= NINFER_RECORD_BF16 && op.format <= NINFER_RECORD_4_BITS, "unknown format of records");
+  require(op.width > 0 && op.width % 16 == 0, "a record's width must be a multiple of 16");
+  const int bytes_for_16 = op.format == NINFER_RECORD_BF16 ? 32 : op.format == NINFER_RECORD_FP8 ? 16 : 9;
+  require(op.record_bytes >= op.width / 16 * bytes_for_16, "a record must have room for its values");
+  require(op.record_bytes % 2 == 0 || op.format == NINFER_RECORD_4_BITS, "records must be aligned to 2 bytes");
+  require(op.shard_entries > 0, "a shard cannot be empty");
+}
+
+void check(const NinferAddNgrams& op) {
+  check(op.batch);
+  check(op.streams);
+  require(op.streams.rows == op.batch.row_count, "the streams must have the batch's rows");
+  require(op.ring_rows >= NINFER_NGRAM_REACH + std::max(op.batch.width, 1),
+          "the convolution ring is too short for the batch's width");
+  check_projection(op.projected_stride, (NINFER_STREAMS + 1) * op.streams.width);
+}
+
+void check(const NinferIndex& op) {
+  check(op.batch);
+  check_rotation(op, NINFER_INDEX_HEAD_SIZE);
+  if (op.selected) check_budget(op.budget);
+  require(op.ring_rows >= NINFER_BLOCK_TOKENS - 1 + std::max(op.batch.width, 1),
+          "the ring of raw keys is too short for the batch's width");
+  check_projection(op.projected_stride, (op.selected ? NINFER_INDEX_HEADS + 1 : 1) * NINFER_INDEX_HEAD_SIZE);
 }
 
 }  // namespace

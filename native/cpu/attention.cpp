@@ -3,10 +3,12 @@
 // Bound:    memory when decoding, arithmetic in a prefill.
 // Mapping:  the queries of a sequence that share a KV head are numbered by row, then head. A thread takes a tile of
 //           them through the pages; see softmax.h. Decoding has too few tiles for the threads, so it splits the pages
-//           too and merges the parts from scratch.
+//           too and merges the parts from scratch. A row that sees only some blocks has tiles of its own, which gather
+//           them into pages.
 #include <algorithm>
 #include <span>
 
+#include "../common/lanes.h"
 #include "kernels.h"
 #include "softmax.h"
 
@@ -21,11 +23,6 @@ struct Tile {
   int first_query;
   int queries;
   int split;
-};
-
-// The turn of each rotary pair at one position.
-struct Rotation {
-  float cosines[kLargestHead / 2], sines[kLargestHead / 2];
 };
 
 int split_count(const NinferAttention& op, int threads) {
@@ -46,12 +43,8 @@ class Attention {
 
   void append(int row) const {
     const int slot = op_.batch.rows[row].slot, position = op_.batch.rows[row].position;
-    if (slot < 0 || is_overwritten(row)) return;
-    for (int j = 0; j < op_.rotary_pairs; j++) {
-      const float angle = float(rotary_position(op_, op_.batch.rows[row], j)) * op_.frequencies[j];
-      rotations_[row].cosines[j] = op_.rotary_scale * std::cos(angle);
-      rotations_[row].sines[j] = op_.rotary_scale * std::sin(angle);
-    }
+    if (slot < 0 || (op_.ring_pages && is_displaced(op_.batch, row, op_.ring_pages * kPageTokens))) return;
+    rotations_[row] = Rotation(op_, op_.batch.rows[row]);
     for (int head = 0; head < op_.kv_heads; head++) {
       float key[kLargestHead], value[kLargestHead];
       prepare(projected(row, key_column(op_, head)), op_.key_norm, row, key);
@@ -66,12 +59,13 @@ class Attention {
   std::vector<Tile> tiles() const {
     std::vector<Tile> tiles;
     for (const NinferSequence& sequence : used_sequences(op_.batch)) {
-      const int queries = sequence.rows * group_, most = kPrefillVectors * kLanes;
+      int dense_rows = 0;
+      while (dense_rows < sequence.rows && !is_sparse(sequence.first_row + dense_rows)) dense_rows++;
       for (int head = 0; head < op_.kv_heads; head++) {
-        for (int first = 0; first < queries; first += most) {
-          for (int split = 0; split < splits_; split++) {
-            tiles.push_back({&sequence, head, first, std::min(most, queries - first), split});
-          }
+        for (int first = 0, queries; first < sequence.rows * group_; first += queries) {
+          const int end_row = std::max(dense_rows, first / group_ + 1);
+          queries = std::min(kPrefillVectors * kLanes, end_row * group_ - first);
+          for (int split = 0; split < splits_; split++) tiles.push_back({&sequence, head, first, queries, split});
         }
       }
     }
@@ -91,6 +85,9 @@ class Attention {
       softmax.set_query(q, query, reach_of(*tile.sequence, row_of(q)));
     }
 
+    const bool sparse = is_sparse(row_of(0));
+    const int slot = tile.sequence->slot;
+    alignas(Floats) NinferBf16 gathered[2 * kPageTokens * kLargestHead];
     // Tokens that no query sees are left out, not masked: they may be NaN, which a weight of 0 would not cancel.
     const int begin = reach_of(*tile.sequence, row_of(0)).first;
     const int end = reach_of(*tile.sequence, row_of(tile.queries - 1)).last + 1;
@@ -98,8 +95,9 @@ class Attention {
     for (int index = pages * tile.split / splits_; index < pages * (tile.split + 1) / splits_; index++) {
       const int page_start = (skipped + index) * kPageTokens, first = std::max(page_start, begin);
       const int next = std::min(page_start + kPageTokens, end);
-      softmax.add_page(page_of(tile.sequence->slot, first, tile.kv_head), first, next - first,
-                       page_of(tile.sequence->slot, std::min(next, end - 1), tile.kv_head));
+      const Page page =
+          sparse ? gather(row_of(0), tile.kv_head, first, next, gathered) : page_of(slot, first, tile.kv_head);
+      softmax.add_page(page, first, next - first, sparse ? page : page_of(slot, std::min(next, end - 1), tile.kv_head));
     }
 
     for (int q = 0; q < tile.queries; q++) {
@@ -140,18 +138,35 @@ class Attention {
         op_.ring_pages ? slot * op_.slot_bytes + index % op_.ring_pages * op_.page_bytes
                        : op_.batch.page_tables[slot * op_.batch.page_table_stride + index] * op_.page_bytes;
     const int key_bytes = kv_bytes(op_.key_format, size_), value_bytes = kv_bytes(op_.value_format, size_);
-    void* keys = advance_bytes(op_.pages, page_offset + kv_head * (key_bytes + value_bytes));
-    return {{keys, op_.key_format, size_}, {advance_bytes(keys, key_bytes), op_.value_format, size_}};
+    return page_at(advance_bytes(op_.pages, page_offset + kv_head * (key_bytes + value_bytes)));
   }
 
-  // Whether a later row of the same sequence has this row's place in a ring.
-  bool is_overwritten(int row) const {
-    const int later = row + op_.ring_pages * kPageTokens;
-    return op_.ring_pages && later < op_.batch.row_count && op_.batch.rows[later].slot == op_.batch.rows[row].slot;
+  Page page_at(void* keys) const {
+    return {{keys, op_.key_format, size_},
+            {advance_bytes(keys, kv_bytes(op_.key_format, size_)), op_.value_format, size_}};
+  }
+
+  // Such a row numbers its keys as if the selected blocks, and then the incomplete one, lay end to end.
+  bool is_sparse(int row) const { return op_.selected && !selects_all(op_, op_.batch.rows[row].position); }
+
+  // Makes a page of a sparse row's keys from `first` to `end`.
+  Page gather(int64_t row, int kv_head, int first, int end, void* memory) const {
+    const NinferRow& own = op_.batch.rows[row];
+    const Page page = page_at(memory);
+    for (int key = first; key < end; key += NINFER_BLOCK_TOKENS) {
+      const int place = key / NINFER_BLOCK_TOKENS;
+      const int block = place < op_.budget ? op_.selected[row * op_.budget + place] : complete_blocks(own.position);
+      const int position = block * NINFER_BLOCK_TOKENS;
+      const Page source = page_of(own.slot, position, kv_head);
+      page.keys.copy_tokens(key - first, source.keys, position % kPageTokens);
+      page.values.copy_tokens(key - first, source.values, position % kPageTokens);
+    }
+    return page;
   }
 
   Reach reach_of(const NinferSequence& sequence, int row) const {
     const int position = op_.batch.rows[row].position, farthest = op_.window ? op_.window - 1 : INT32_MAX;
+    if (is_sparse(row)) return {0, position - (complete_blocks(position) - op_.budget) * NINFER_BLOCK_TOKENS};
     const int later_rows = op_.bidirectional ? sequence.first_row + sequence.rows - 1 - row : 0;
     return {position - std::min(position, farthest), position + std::min(later_rows, farthest)};
   }
@@ -164,12 +179,7 @@ class Attention {
   void prepare(const NinferBf16* source, const float* norm_weight, int row, float* head) const {
     convert(source, size_, head);
     if (norm_weight) rms_normalise(head, norm_weight, size_, op_.eps);
-    const Rotation& rotation = rotations_[row];
-    for (int j = 0; j < op_.rotary_pairs; j++) {
-      const float low = head[j], high = head[j + op_.rotary_pairs];
-      head[j] = low * rotation.cosines[j] - high * rotation.sines[j];
-      head[j + op_.rotary_pairs] = high * rotation.cosines[j] + low * rotation.sines[j];
-    }
+    rotations_[row].turn(head);
     if (spreads_keys(op_)) spread(head, size_);
   }
 
@@ -206,6 +216,7 @@ void run(const NinferAttention& op, Context context) {
     if (tile.queries == 3) return attention.attend<NarrowSoftmax<3>>(tile);
     if (tile.queries == 4) return attention.attend<NarrowSoftmax<4>>(tile);
     if (tile.queries <= kLanes) return attention.attend<WideSoftmax<1>>(tile);
+    if (tile.queries <= 2 * kLanes) return attention.attend<WideSoftmax<2>>(tile);
     attention.attend<WideSoftmax<kPrefillVectors>>(tile);
   });
   if (attention.is_split()) context.pool.for_each(op.batch.row_count, [&](int row) { attention.merge(row); });

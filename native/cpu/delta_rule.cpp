@@ -89,7 +89,10 @@ NinferDeltaUpdate run_row(const NinferDeltaRule& op, const NinferSequence& seque
 
   rms_normalise(out, op.norm_weight, kSize, op.eps);
   NinferBf16* target = op.out + (int64_t(sequence.first_row + index) * op.value_heads + head) * kSize;
-  for (int i = 0; i < kSize; i += kLanes) store(target + i, load(out + i) * silu(load(z + head * kSize + i)));
+  for (int i = 0; i < kSize; i += kLanes) {
+    const Floats gate = load(z + head * kSize + i);
+    store(target + i, load(out + i) * (op.sigmoid_gate ? sigmoid(gate) : silu(gate)));
+  }
   return update;
 }
 

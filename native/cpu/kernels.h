@@ -50,6 +50,12 @@ void run(const NinferWait& op, Context context);
 void run(const NinferPatches& op, Context context);
 void run(const NinferAffine& op, Context context);
 void run(const NinferPatchAttention& op, Context context);
+void run(const NinferInject& op, Context context);
+void run(const NinferMix& op, Context context);
+void run(const NinferHashNgrams& op, Context context);
+void run(const NinferLookUp& op, Context context);
+void run(const NinferAddNgrams& op, Context context);
+void run(const NinferIndex& op, Context context);
 
 int64_t scratch_bytes(const NinferMatmul& op, int threads);
 int64_t scratch_bytes(const NinferNorm& op, int threads);
@@ -60,6 +66,9 @@ int64_t scratch_bytes(const NinferDraft& op, int threads);
 int64_t scratch_bytes(const NinferSelectDrafts& op, int threads);
 int64_t scratch_bytes(const NinferAffine& op, int threads);
 int64_t scratch_bytes(const NinferPatchAttention& op, int threads);
+int64_t scratch_bytes(const NinferMix& op, int threads);
+int64_t scratch_bytes(const NinferAddNgrams& op, int threads);
+int64_t scratch_bytes(const NinferIndex& op, int threads);
 int64_t scratch_bytes(const auto&, int) { return 0; }
 
 }  // namespace ninfer::cpu::NINFER_ISA

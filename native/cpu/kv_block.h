@@ -68,6 +68,19 @@ class KvBlock {
     convert(reinterpret_cast<const NinferBf16*>(codes_of(first_token)), count * size_, vectors);
   }
 
+  // Takes NINFER_BLOCK_TOKENS tokens from another page, as they are stored.
+  void copy_tokens(int first_token, const KvBlock& source, int source_token) const {
+    std::memcpy(codes_of(first_token), source.codes_of(source_token), codes_of(NINFER_BLOCK_TOKENS) - memory_);
+    if (format_ == NINFER_KV_BF16) return;
+    const auto copy_scales = [&]<class Scale>(Scale) {
+      for (int group = 0; group * group_ < size_; group++) {
+        std::copy_n(&source.scale_of<Scale>(source_token, group), int(NINFER_BLOCK_TOKENS),
+                    &scale_of<Scale>(first_token, group));
+      }
+    };
+    format_ == NINFER_KV_INT8 ? copy_scales(uint16_t{}) : copy_scales(uint8_t{});
+  }
+
   // Some of the elements of all tokens. Unless it is inlined, the compiler finds that it has no effect and drops it.
   [[gnu::always_inline]] void prefetch(unsigned first, unsigned count) const {
     const unsigned bits = kv_code_bits(format_);
@@ -114,12 +127,7 @@ class KvBlock {
 
   template <int kFormat>
   static Floats read_codes(const uint8_t* codes, int first) {
-    if constexpr (kFormat == NINFER_KV_NVFP4) {
-      uint32_t words[2] = {};
-      std::memcpy(words, codes + first / 2, kLanes / 2);
-      const Words lanes_words = lane_numbers() < 8 ? Words{} + words[0] : Words{} + words[1];
-      return decode_e2m1(lanes_words >> Words(lane_numbers() % 8 * 4));
-    }
+    if constexpr (kFormat == NINFER_KV_NVFP4) return decode_e2m1(load_nibbles(codes + first / 2));
     const Words top_bytes = load_widened(codes + first) << 24;
     return kFormat == NINFER_KV_FP8 ? decode_e4m3(top_bytes) : __builtin_convertvector(Ints(top_bytes) >> 24, Floats);
   }

@@ -35,6 +35,13 @@ using Fp16 = Minifloat<5, 10, 65504>;
 // From the top byte of each lane. Its fields, moved into a float's, give the value / 2^120, subnormals included.
 inline Floats decode_e4m3(Words top_bytes) { return Floats(Words(Ints(top_bytes) >> 4) & 0x87F00000) * 0x1p120f; }
 
+// A nibble at the bottom of each lane, the low one of a byte first. The bits above it are not cleared.
+inline Words load_nibbles(const uint8_t* source) {
+  uint32_t words[2] = {};
+  std::memcpy(words, source, kLanes / 2);
+  return (lane_numbers() < 8 ? Words{} + words[0] : Words{} + words[1]) >> Words(lane_numbers() % 8 * 4);
+}
+
 // From the low nibble of each lane.
 inline Floats decode_e2m1(Words codes) {
   static constexpr float kValues[] = {0, .5, 1, 1.5, 2, 3, 4, 6, -0., -.5, -1, -1.5, -2, -3, -4, -6};

@@ -7,11 +7,12 @@
 #include <numeric>
 
 #include "kv_block.h"
+#include "rotation.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 
 constexpr int kPageTokens = NINFER_PAGE_TOKENS;
-constexpr int kLargestHead = 256;
+constexpr int kPageBlocks = kPageTokens / NINFER_BLOCK_TOKENS;
 constexpr float kNoScore = -0x1p127f;  // finite, so that the difference of two is not NaN
 
 // One query's attention over some of its pages.
