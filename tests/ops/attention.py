@@ -9,7 +9,7 @@ from ninfer.backend.memory import BF16
 from ninfer.backend.operands import PAGE_TOKENS, AttentionHeads, KvFormat
 
 from .compare import BF16_ROUNDING, assert_poisoned, assert_same_bits, assert_within, poison
-from .reference import norm_weight, normal, root_mean_square, sigmoid
+from .reference import norm_weight, normal, rms_normed, sigmoid, turned
 from .rig import Pool
 
 EPS = 1e-3
@@ -101,23 +101,13 @@ class Case:
         last = positions[-1] if self.shape.bidirectional else positions[:, None]
         return (cached_positions <= last) & (abs(cached_positions - positions[:, None]) < (self.shape.window or np.inf))
 
-    def rotary_positions(self):
-        """[row, pair]"""
-        axes = np.zeros(self.shape.rotary_pairs, int)
-        for axis, count in enumerate(self.shape.axis_pairs, 1):
-            axes[axis : 3 * count : 3] = axis
-        lags = self.layout.rows()["lags"][: self.layout.used_rows, axes]
-        return self.positions[:, None] - lags * any(self.shape.axis_pairs)
-
     def rotated(self, heads, weight):
-        heads = heads.astype(np.float64)
-        if weight is not None:
-            heads = heads / root_mean_square(heads, EPS) * weight
-        pairs = self.shape.rotary_pairs
-        angles = self.rotary_positions().astype(np.float32)[:, None] * self.frequencies
-        turned = (heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]) * np.exp(1j * angles.astype(np.float64))
-        turned *= self.shape.rotary_scale
-        return np.concatenate([turned.real, turned.imag, heads[..., 2 * pairs :]], axis=-1)
+        heads = heads.astype(np.float64) if weight is None else rms_normed(heads, weight, EPS)
+        rows = self.layout.rows()[: self.layout.used_rows]
+        return turned(heads, rows, self.frequencies, self.shape.axis_pairs, self.shape.rotary_scale)
+
+    def selection(self, rig):
+        return None
 
     def stored_pool(self):
         return self.pool
@@ -191,7 +181,8 @@ class Case:
         pool = Pool(rig, [stored.reshape(-1, shape.ring_pages or 1, *stored.shape[1:])], page_bytes)
         batch = rig.batch(layout, poison(self.tables.shape, np.int32) if shape.ring_pages else self.tables)
         out = rig.output((layout.row_count, max(shape.query_heads, 1), shape.size), BF16)
-        for _ in rig.runs(lambda program: ops.attention(program, batch, projected, heads, *pool.parts, out)):
+        selected = self.selection(rig)
+        for _ in rig.runs(lambda program: ops.attention(program, batch, projected, heads, *pool.parts, out, selected)):
             yield out.download()[: layout.used_rows], pool.download()[0].reshape(stored.shape)
 
     def check(self, rig, page_bytes=None):

@@ -71,10 +71,11 @@ class Case:
         similar_keys=False,
         spare_ring_rows=0,
         state_format=StateFormat.FP32,
+        sigmoid_gate=False,
     ):
         rng = np.random.default_rng(0)
         self.layout, self.key_heads, self.value_heads = layout, key_heads, value_heads
-        self.state_format = state_format
+        self.state_format, self.sigmoid_gate = state_format, sigmoid_gate
         self.unsettled, self.held = np.zeros((2, len(layout.spans)), int)
         channels = (2 * key_heads + value_heads) * SIZE
         self.conv_weight = normal(rng, CONV_WIDTH, channels, deviation=0.5, dtype=np.float32)
@@ -152,7 +153,8 @@ class Case:
         raw, raw_size, expected_state, state_size = self.recurrences[index]
 
         length = root_mean_square(raw, EPS)
-        gain = self.norm_weight * silu(self.z[rows].astype(np.float64).reshape(raw.shape)) / length
+        gate = sigmoid if self.sigmoid_gate else silu
+        gain = self.norm_weight * gate(self.z[rows].astype(np.float64).reshape(raw.shape)) / length
         # An error moves its own element, and through the norm the whole head. Either bound comes to about eight
         # deviations of the half-dozen roundings that a term goes through.
         moved = 4 * rounding * (raw_size + root_mean_square(raw_size, 0) * (1 + abs(raw) / length))
@@ -167,7 +169,7 @@ class Case:
 
     def heads(self, rig):
         weights = map(rig.input, (self.conv_weight, self.decay_rate, self.dt_bias, self.norm_weight))
-        return DeltaHeads(self.key_heads, self.value_heads, *weights, EPS, self.state_format)
+        return DeltaHeads(self.key_heads, self.value_heads, *weights, EPS, self.state_format, self.sigmoid_gate)
 
     def check(self, rig, slot_bytes=None):
         layout, has_drafts = self.layout, self.layout.width > 1

@@ -56,3 +56,12 @@ class Layout:
 
     def page_counts(self):
         return [-(-(start + rows) // PAGE_TOKENS) for start, rows in self.spans]
+
+
+class LaggingLayout(Layout):
+    """Each row is behind its position by another amount on each axis."""
+
+    def rows(self):
+        table = super().rows()
+        table["lags"] = np.random.default_rng(4).integers(0, table["position"][:, None] + 1, (len(table), 3))
+        return table

@@ -27,6 +27,29 @@ def root_mean_square(x, eps):
     return np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps)
 
 
+def rms_normed(x, weight, eps):
+    x = x.astype(np.float64)
+    return x / root_mean_square(x, eps) * weight
+
+
+def rounded_to_bf16(exact, doubt):
+    """The middle of what values within `doubt` of `exact` may round to, and how far the ends are from it."""
+    low, high = ((exact + sign * doubt).astype(BF16).astype(np.float64) for sign in (-1, 1))
+    return (low + high) / 2, (high - low) / 2
+
+
+def turned(heads, rows, frequencies, axis_pairs, scale):
+    """Heads [row, head, i] at the rotary positions of their rows."""
+    pairs = len(frequencies)
+    axes = np.zeros(pairs, int)
+    for axis, count in enumerate(axis_pairs, 1):
+        axes[axis : 3 * count : 3] = axis
+    positions = rows["position"][:, None] - rows["lags"][:, axes] * any(axis_pairs)
+    angles = positions.astype(np.float32)[:, None] * frequencies
+    points = (heads[..., :pairs] + 1j * heads[..., pairs : 2 * pairs]) * np.exp(1j * angles.astype(np.float64)) * scale
+    return np.concatenate([points.real, points.imag, heads[..., 2 * pairs :]], axis=-1)
+
+
 def assert_normed_follows(residual, weight, rows=slice(None)):
     """The next layer's copy matches whatever the residual stream now holds."""
     values = residual.values.download()[rows].astype(np.float64)

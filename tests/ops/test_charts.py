@@ -11,7 +11,7 @@ from ninfer.backend.operands import CHARTED, ROW, Batch, Format
 from .attention import Case, Shape
 from .compare import assert_same_bits, assert_within, poison
 from .lanes import Slots
-from .layout import Layout
+from .layout import LaggingLayout, Layout
 from .reference import assert_normed_follows, norm_weight, normal
 from .weights import random_weights
 
@@ -90,15 +90,6 @@ def test_features_stand_in_for_tokens(rig, rng, format, width, pool):
     for _ in rig.runs(lambda program: ops.embed(program, batch, matrix, residual, next_norm)):
         assert_within("residual [row, column]", residual.values.download()[:37], expected, 1e-6 * abs(expected))
         assert_normed_follows(residual[:37], weight)
-
-
-class LaggingLayout(Layout):
-    """Each row is behind its position by another amount on each axis."""
-
-    def rows(self):
-        table = super().rows()
-        table["lags"] = np.random.default_rng(4).integers(0, table["position"][:, None] + 1, (len(table), 3))
-        return table
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,13 @@ def test_delta_rule_matches_the_recurrence(rig, case):
     case.check(rig)
 
 
+@pytest.mark.parametrize(
+    "layout", [SEVERAL, Layout.decode([9, 0]), Layout.decode([5], width=4)], ids=["prefill", "decode", "drafts"]
+)
+def test_the_gate_may_be_a_sigmoid(rig, layout):
+    Case(layout, 1, 3, sigmoid_gate=True).check(rig)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("width", [0, 1, 2], ids=["prefill", "decode", "drafts"])
 def test_slots_past_4_gib(rig, width):
