@@ -22,6 +22,7 @@ from .policy import AdaptivePolicy
 from .request import Listener, TokenRequest, Update
 from .runner import Runner
 from .scheduler import Scheduler
+from .sight import Sight
 from .startup import load_model, open_device
 from .workspace import Workspace
 
@@ -51,9 +52,11 @@ class Core:
             policy = self._policy()
             if self.plan.reuses:
                 self._caching = Caching(source, options, self.plan, self._workspace, self._runner, self._inbox.put)
-            self._scheduler = Scheduler(self.plan.limits, policy, self._caching.reuse if self._caching else None)
+            reuse = self._caching.reuse if self._caching else None
+            self._scheduler = Scheduler(self.plan.limits, policy, reuse, self._sight())
             on_failure.pop_all()
         self.max_context = self.plan.limits.context
+        self.max_picture_tokens = self.plan.optics.picture_tokens if self.plan.optics else 0
         self.token_count = self._workspace.lanes.counts.shape[1]
         self._max_pending = options.max_pending_requests
         self._pending_timeout = options.pending_timeout
@@ -78,7 +81,8 @@ class Core:
 
     def submit(self, request: TokenRequest, listener: Listener) -> Ticket:
         """Unless this raises, the listener gets exactly one update with `finish`."""
-        job = Job.checked(request, listener, self.token_count, self.max_context, reuse=self.plan.reuses)
+        plan = self.plan
+        job = Job.checked(request, listener, self.token_count, self.max_context, reuse=plan.reuses, optics=plan.optics)
         with self._lock:
             if self._max_pending is not None and len(self._unfinished) >= self.plan.limits.lanes + self._max_pending:
                 raise OverloadedError("Every lane and every place in the queue is taken. Try again later.")
@@ -130,6 +134,12 @@ class Core:
         if len(limits.kinds) == 1:
             return None
         return AdaptivePolicy(limits, self._runner.measure_rounds(), fickle=self.plan.experts is not None)
+
+    def _sight(self) -> Sight | None:
+        if not (optics := self.plan.optics):
+            return None
+        post = self._inbox.put
+        return Sight(optics.pool_tokens, partial(post, lambda: None), lambda *why: post(partial(self._cancel, *why)))
 
     def _call(self, function: Callable[[], T], *, when_quiet: bool = False) -> T:
         result: Future[T] = Future()
@@ -243,10 +253,10 @@ class Core:
             runner.guidance.answer()
         return updates
 
-    def _cancel(self, job: Job) -> None:
+    def _cancel(self, job: Job, error: NInferError | None = None) -> None:
         if job in self._unfinished:
             self._scheduler.remove(job)
-            self._deliver(job, job.abort("cancelled"))
+            self._deliver(job, job.abort("error" if error else "cancelled", error))
 
     def _deliver(self, job: Job, update: Update) -> None:
         if update.finish:

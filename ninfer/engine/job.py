@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ..backend.operands import MOST_ODDS, MOST_STOPS
 from ..cache.path import Path
 from ..errors import NInferError, RequestError
+from .pictures import Optics, Pictures
 from .request import Finish, Guide, Listener, Odds, Sampling, TokenRequest, Update
 
 log = logging.getLogger("ninfer")
@@ -30,6 +31,7 @@ class Job:
     reports_progress: bool = False
     boundaries: Sequence[int] = ()
     hints: Sequence[int] = ()
+    pictures: Pictures | None = None
     _path: Path | None = None  # of the prompt, and of as much of the output as was asked for
     output: list[int] = field(default_factory=list)
     cached: int = 0
@@ -43,7 +45,14 @@ class Job:
 
     @classmethod
     def checked(
-        cls, request: TokenRequest, listener: Listener, token_count: int, context: int, *, reuse: bool = False
+        cls,
+        request: TokenRequest,
+        listener: Listener,
+        token_count: int,
+        context: int,
+        *,
+        reuse: bool = False,
+        optics: Optics | None = None,
     ) -> "Job":
         """Runs on the caller's thread, so that the engine's does not have to hash the prompt."""
         prompt = np.asarray(request.prompt)
@@ -68,10 +77,12 @@ class Job:
             raise RequestError(f"top_logprobs must be from 0 to {MOST_ODDS}.", "top_logprobs")
         wishes = request.guide, request.top_logprobs, request.priority, request.reports_progress
         job = cls(prompt.astype(np.int32), request.sampling, max_tokens, request.stop_tokens, listener, *wishes)
+        if request.media:
+            job.pictures = Pictures(request.media, len(prompt), optics, request.cache_salt)
         if reuse:
             job.boundaries = sorted(position for position in request.boundaries if 0 < position <= len(prompt))
             job.hints = [position for position in request.hints if 0 < position <= len(prompt)]
-            job._path = Path.of(job.prompt, request.cache_salt)
+            job._path = Path.of(job.pictures.stamped(job.prompt) if job.pictures else job.prompt, request.cache_salt)
         return job
 
     @property

@@ -3,14 +3,18 @@
 from dataclasses import dataclass, replace
 
 from ..backend.device import Device
+from ..backend.memory import Arena
 from ..backend.operands import PAGE_TOKENS, Format
 from ..cache.pool import pages_for
 from ..errors import DeviceError, RequestError
 from ..models.decoder import Decoder
+from ..models.vision import Tower
 from ..sizes import size_text
 from ..weights.loader import Loader
+from .encoder import reserve_features
 from .offloading import ExpertPlan, cache_experts_in, lay_out_offload, left_for_pool
 from .options import EngineOptions
+from .pictures import Optics
 from .scheduler import Limits
 from .shapes import decode_shapes
 from .speculation import NO_DRAFTS, Strategy
@@ -48,6 +52,8 @@ class Plan:
     reuses: bool  # whether there is a prefix cache
     host_weights: int = 0  # an embedding in host memory, which `total` leaves out
     experts: ExpertPlan | None = None  # if they are offloaded; `weights` then leaves them out
+    optics: Optics | None = None  # with a vision tower, which is among the `weights` and works in the `buffers`
+    features: int = 0  # its pool in host memory, which `total` leaves out
 
     @property
     def total(self) -> int:
@@ -67,6 +73,9 @@ class Plan:
             *[("reuse", self.checkpoints, "for checkpoints, which also fill the idle KV cache")] * self.reuses,
             ("buffers", self.buffers, f"prefill in chunks of {limits.chunk:,}"),
         ]
+        if optics := self.optics:
+            tokens = f"{optics.pool_tokens:,} tokens of media, at most {optics.picture_tokens:,} a picture"
+            rows.append(("vision", self.features, f"in host memory, for {tokens}"))
         return [*(report_line(*row) for row in rows), f"  drafts   {self.drafts}"]
 
 
@@ -75,11 +84,17 @@ def report_line(name: str, nbytes: int, note: str) -> str:
 
 
 def plan_memory(
-    model: Decoder, loader: Loader, options: EngineOptions, token_count: int, strategy: Strategy = NO_DRAFTS
+    model: Decoder,
+    loader: Loader,
+    options: EngineOptions,
+    token_count: int,
+    strategy: Strategy = NO_DRAFTS,
+    tower: Tower | None = None,
 ) -> tuple[Plan, Workspace]:
     """The most that the options ask for and the memory allows. Raises DeviceError if not even the least fits."""
     device, weights = loader.arena.device, loader.arena.nbytes
-    usable = _usable_bytes(device, options, loader.host_arena.nbytes)
+    features = reserve_features(tower, Arena(device, mapped=True)).nbytes if tower else 0
+    usable = _usable_bytes(device, options, loader.host_arena.nbytes + features)
     speculation, overhang = strategy.speculation, strategy.speculation.width - 1
     layout = lay_out_state(model, speculation)
     block_bytes, state = layout.pages.block_bytes, options.max_concurrency * layout.slots.block_bytes
@@ -102,7 +117,7 @@ def plan_memory(
         limits = Limits(options.max_concurrency, context, fewest_pages, chunk, shared_chunk, strategy.kinds)
         limits = replace(limits, cache_blocks=fewest_blocks - fewest_pages)
         offload = lay_out_offload(device, model, limits, options) if loader.offloads else None
-        least = Workspace(device, model, limits, token_count, speculation, offload)
+        least = Workspace(device, model, limits, token_count, speculation, offload, tower)
         graphs = sum(shape.width > 1 for shape in decode_shapes(limits)) if device.is_gpu else 0
         spare = usable - weights - least.arena.nbytes - graphs * _GRAPH_BYTES
         spare -= offload.layout.arena.nbytes if offload else 0
@@ -129,7 +144,9 @@ def plan_memory(
             cache_blocks = min(share, _wished_cache_blocks(options, context, pages, checkpoint_blocks))
     context = min(context, pages * PAGE_TOKENS - overhang)
     limits = replace(limits, pages=pages, cache_blocks=cache_blocks, context=context)
-    workspace = least if limits == least.limits else Workspace(device, model, limits, token_count, speculation, offload)
+    workspace = least
+    if limits != least.limits:
+        workspace = Workspace(device, model, limits, token_count, speculation, offload, tower)
     if offload:
         cache_experts_in(device, offload.layout, options, max(spare + least.arena.nbytes - workspace.arena.nbytes, 0))
     sizes = pages * block_bytes, state, cache_blocks * block_bytes
@@ -137,6 +154,8 @@ def plan_memory(
     formats = dict(loader.bytes_by_format)
     plan = Plan(limits, weights, formats, model.streamed_bytes, *sizes, buffers, strategy.describe(), reuses)
     experts = ExpertPlan.of(offload.layout) if offload else None
+    if workspace.encoder:
+        plan = replace(plan, optics=workspace.encoder.optics, features=features)
     return replace(plan, host_weights=loader.host_arena.nbytes, experts=experts), workspace
 
 
@@ -146,9 +165,9 @@ def _automatic_chunks(model: Decoder, loader: Loader) -> tuple[int, ...]:
     return _OFFLOADED_GPU_CHUNKS if loader.offloads else _MIXTURE_GPU_CHUNKS if model.mixtures else _GPU_CHUNKS
 
 
-def _usable_bytes(device: Device, options: EngineOptions, host_weights: int) -> int:
+def _usable_bytes(device: Device, options: EngineOptions, on_host: int) -> int:
     free = device.free_bytes()
-    usable = free - options.memory_headroom - (0 if device.is_gpu else host_weights)
+    usable = free - options.memory_headroom - (0 if device.is_gpu else on_host)
     if options.vram_budget is not None:
         # The driver does not say how much of the memory in use is this process's context, and how much is others'.
         context = min(device.total_bytes - free, _LARGEST_CUDA_CONTEXT) if device.is_gpu else 0
@@ -203,6 +222,7 @@ def _remedies(model: Decoder, loader: Loader, options: EngineOptions) -> list[st
         "--embedding-memory host": movable,
         "--quantize-embedding int8": movable and model.embedding.format is Format.BF16,
         "--spec none": options.spec not in ("auto", "none"),
+        "--no-vision": options.vision,
         "a smaller --expert-cache": loader.offloads and bool(options.expert_cache),
         "a smaller --max-context": True,
         "a smaller --kv-capacity": options.kv_capacity is not None,

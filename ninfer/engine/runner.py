@@ -45,6 +45,7 @@ class Runner:
         self._timed = len(workspace.limits.kinds) > 1  # only a choice needs costs
         self._idle_events = [(Event(workspace.device), Event(workspace.device)) for _ in range(_MOST_IN_FLIGHT)]
         self._in_flight: deque[tuple[Step, Event, Event]] = deque()
+        self._encodings: deque[list[Program]] = deque()  # of the steps in flight
         self._unlisted: list[int] = []  # generated tokens that the proposal head has not been shown
         self._spans: list[tuple[int, int]] = []
 
@@ -66,6 +67,8 @@ class Runner:
         for program in programs if device.is_gpu else programs[:1]:
             run(program)
         self._settling.run()
+        if (encoder := self._workspace.encoder) and device.is_gpu:
+            programs += encoder.warm_up()
         device.synchronize()
 
     def measure_rounds(self) -> dict[Shape, float]:
@@ -83,21 +86,17 @@ class Runner:
         return dict(zip(shapes, map(Event.seconds_since, marks[1:], marks), strict=True))
 
     def launch(self, step: Step) -> None:
-        if (head := self._workspace.speculation.head) and len(self._unlisted) >= _SHORTLIST_BATCH:
-            head.include(self._unlisted, self._workspace.scratch)
-            self._unlisted = []
-        for admission in step.admissions:
-            self._admit(*admission)
-        for slot, first, pages in step.new_pages:
-            self._workspace.page_tables[slot][first : first + len(pages)].upload(pages)
-        if step.spans != self._spans:
-            self._upload_spans(step.spans)
-        self.guidance.before_launch(step)
-        program = self._program_for(step)
         start, end = self._idle_events.pop()
-        if self._timed:
+        if step.encoding:
+            assert self._workspace.encoder, "there is no vision tower"
             start.record()
-        program.run()
+            self._encodings.append(self._workspace.encoder.run(*step.encoding))
+        else:
+            self._prepare(step)
+            program = self._program_for(step)
+            if self._timed:
+                start.record()
+            program.run()
         self._in_flight.append((step, start, end.record()))
 
     def settle(self, slot: int) -> None:
@@ -124,6 +123,8 @@ class Runner:
         """
         step, start, end = self._in_flight.popleft()
         end.wait()
+        if step.encoding:
+            self._encodings.popleft()
         self.guidance.check()
         if self._offload:
             self._offload.check()
@@ -153,6 +154,21 @@ class Runner:
 
     def _finished(self, shape: Shape, capture: bool = False) -> Program:
         return self._workspace.record(shape).finish(self._workspace.scratch, capture=capture)
+
+    def _prepare(self, step: Step) -> None:
+        if (head := self._workspace.speculation.head) and len(self._unlisted) >= _SHORTLIST_BATCH:
+            head.include(self._unlisted, self._workspace.scratch)
+            self._unlisted = []
+        for admission in step.admissions:
+            self._admit(*admission)
+        for slot, first, pages in step.new_pages:
+            self._workspace.page_tables[slot][first : first + len(pages)].upload(pages)
+        for slot, job, positions in step.charts:
+            assert job.pictures and self._workspace.lanes.charts, "there is no chart"
+            self._workspace.lanes.charts[slot][positions].upload(job.pictures.chart.entries[positions])
+        if step.spans != self._spans:
+            self._upload_spans(step.spans)
+        self.guidance.before_launch(step)
 
     def _program_for(self, step: Step) -> Program:
         limits = self._workspace.limits
@@ -197,6 +213,8 @@ class Runner:
             "stop_count": len(stops),
             "stops": stops + [0] * (MOST_STOPS - len(stops)),
         }
+        if job.pictures:
+            fields |= {"charted": len(job.pictures.chart.entries), "lag": job.pictures.chart.lag}
         lanes.lanes[slot].upload(np.array(tuple(fields.get(name, 0) for name in LANE.names or ()), LANE))
 
     def _upload_spans(self, spans: list[tuple[int, int]]) -> None:

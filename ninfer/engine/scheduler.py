@@ -20,6 +20,7 @@ from .job import Job
 from .lane import Lane
 from .request import Odds, Update
 from .reuse import NoReuse
+from .sight import Encoding, Sight
 
 _PRIORITY = attrgetter("priority")
 
@@ -63,6 +64,8 @@ class Step:
     draws: list[Lane] = field(default_factory=list)
     reports: list[tuple[Lane, int]] = field(default_factory=list)  # in mid-prompt, with how much of it is then read
     marked: list[Lane] = field(default_factory=list)  # those that it brings to a checkpoint
+    charts: list[tuple[int, Job, slice]] = field(default_factory=list)  # slot, and the positions that its rows look at
+    encoding: Encoding | None = None  # a step that has one runs the vision tower, and nothing else
 
 
 class Draw(NamedTuple):
@@ -82,8 +85,10 @@ class Policy(Protocol):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, policy: Policy | None = None, reuse: NoReuse | None = None) -> None:
-        """A policy is needed if the limits leave a choice among kinds of round."""
+    def __init__(
+        self, limits: Limits, policy: Policy | None = None, reuse: NoReuse | None = None, sight: Sight | None = None
+    ) -> None:
+        """A policy is needed if the limits leave a choice among kinds of round, and sight if jobs have pictures."""
         self.limits = limits
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Lane] = {}  # oldest first
@@ -91,6 +96,7 @@ class Scheduler:
         self._reuse = reuse or NoReuse(LanePages(BlockPool(limits.blocks), limits.pages))
         self.pages = self._reuse.pages
         self._policy = policy
+        self._sight = sight
         self._most_drafts = limits.width - 1
         self._free_slots = list(reversed(range(limits.lanes)))
         self._decode_is_due = False
@@ -104,6 +110,8 @@ class Scheduler:
 
     def remove(self, job: Job) -> None:
         if lane := self.running.pop(job, None):
+            if self._sight:
+                self._sight.leave(lane)
             if not lane.table.is_loading:  # or else it is vacated when the copy into it is done
                 self._vacate(lane)
         else:
@@ -111,30 +119,26 @@ class Scheduler:
             self._refused_at = None
 
     def next_step(self) -> Step | None:
-        """None when nothing can run until a step or a copy completes, or a job arrives."""
+        """None when nothing can run until a step or a copy completes, or a job or its pixels arrive."""
         ready = self._grow()
         if self.waiting and self._free_slots and self._refused_at != self._reuse.copies_done:
             ready += self._admit()
+        if self._sight:
+            self._sight.look_ahead()
         decoding = [lane for lane in ready if lane.decoding]
         reading = [lane for lane in ready if not lane.decoding]
-        if decoding and (self._decode_is_due or not reading):
-            self._decode_is_due = False
-            step = Step(decode=True, kind=self._policy.choose(decoding) if self._policy else self.limits.kinds[0])
-            for lane in decoding:
-                lane.unverified += step.kind.width - 1
-                self._advance(step, lane, 1)
-            return step
-        if not reading:
+        if reading and not (decoding and self._decode_is_due):
+            step = self._reading_step(reading, self.limits.shared_chunk if decoding else self.limits.chunk)
+            if step.spans or step.encoding:
+                self._decode_is_due = True
+                return step
+        if not decoding:
             return None
-        self._decode_is_due = True
-        step = Step(decode=False)
-        room = self.limits.shared_chunk if decoding else self.limits.chunk
-        for lane in sorted(reading, key=lambda lane: lane.unread):  # a short prompt does not wait for a long one
-            if rows := min(self._reuse.rows_at_once(lane), room):
-                self._advance(step, lane, rows)
-                room -= rows
-                if any(position <= lane.processed for position in lane.marks):
-                    step.marked.append(lane)
+        self._decode_is_due = False
+        step = Step(decode=True, kind=self._policy.choose(decoding) if self._policy else self.limits.kinds[0])
+        for lane in decoding:
+            lane.unverified += step.kind.width - 1
+            self._advance(step, lane, 1)
         return step
 
     def launched(self, step: Step) -> None:
@@ -174,6 +178,23 @@ class Scheduler:
             self._leaving = None
         for lane in leaving:
             self._vacate(lane)
+
+    def _reading_step(self, lanes: Sequence[Lane], room: int) -> Step:
+        """Empty if they all wait for pixels."""
+        step, sight = Step(decode=False), self._sight
+        for lane in sorted(lanes, key=lambda lane: lane.unread):  # a short prompt does not wait for a long one
+            wanted = min(self._reuse.rows_at_once(lane), room)
+            rows = sight.prepare(lane, wanted, may_encode=not step.spans) if sight and wanted else wanted
+            if isinstance(rows, Encoding):
+                return Step(decode=False, encoding=rows)
+            if rows:
+                self._advance(step, lane, rows)
+                room -= rows
+                if sight:
+                    sight.pass_pieces(lane)
+                if any(position <= lane.processed for position in lane.marks):
+                    step.marked.append(lane)
+        return step
 
     def _pages_at(self, job: Job, known: int) -> int:
         """Enough for the widest round. The device stops a lane at its final length, but still runs its rows."""
@@ -251,6 +272,8 @@ class Scheduler:
             self._free_slots.pop()
             self.running[job] = lane
             self._reuse.expect([lane], self.waiting)
+            if self._sight:
+                self._sight.enter(lane)
             job.note_admission()
             if lane.is_active:
                 job.note_start(lane.start)
@@ -276,6 +299,8 @@ class Scheduler:
             step.new_pages.append((lane.slot, table.announced, table.pages[table.announced :]))
             table.announced = len(table.pages)
         step.spans.append((lane.slot, rows))
+        if (pictures := lane.job.pictures) and lane.processed < (charted := len(pictures.chart.entries)):
+            step.charts.append((lane.slot, lane.job, slice(lane.processed, min(lane.processed + rows + 1, charted))))
         lane.processed += rows
         if lane.processed == lane.known:
             step.draws.append(lane)

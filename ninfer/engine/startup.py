@@ -9,11 +9,13 @@ from ..backend.device import Device, cuda_device_count
 from ..backend.operands import Format
 from ..errors import DeviceError
 from ..host.placed_device import PlacedDevice, place_expert_workers
+from ..models import vision
 from ..models.architectures import builder_for
 from ..models.config import Config
 from ..models.decoder import Decoder
 from ..models.formats import StateFormats
 from ..models.rope import with_yarn
+from ..models.vision_config import VisionConfig
 from ..weights.loader import Loader, Tables
 from ..weights.scheme import Scheme
 from ..weights.source import Source
@@ -91,18 +93,20 @@ def _plan_model(
         config = with_yarn(config, options.yarn_factor)
     build, drafter = builder_for(config), open_drafter(source, options)
     Scheme.of(source.config)  # refuses an unknown one before the download
+    if options.vision:
+        VisionConfig.of(source)  # likewise
     checkpoint = source.open_checkpoint()
     formats = StateFormats.named(options.kv_dtype, options.linear_state_dtype)
 
     blank = Loader(device, checkpoint, _format(options.quantize))
 
-    def lay_out(residence: _Residence) -> tuple[Loader, Decoder]:
+    def lay_out(residence: _Residence) -> tuple[Loader, Decoder, vision.Tower | None]:
         tables = Tables(_format(options.quantize_embedding), _format(options.quantize_head), residence.host_embedding)
         loader = blank.afresh(tables, offloads=residence.offloads)
-        return loader, build(config, loader, formats)
+        return loader, build(config, loader, formats), vision.build(source, loader) if options.vision else None
 
     residences = _residences(options)
-    loader, model = lay_out(residences[0])
+    loader, model, tower = lay_out(residences[0])
     if not model.mixtures:
         if is_offload_asked_for(options):
             log.warning("%s has no experts to offload, so the options for that are ignored", source.name)
@@ -120,21 +124,21 @@ def _plan_model(
     strategy, has_best = best, True
     while True:
         try:
-            plan, workspace = plan_memory(model, loader, options, token_count, strategy)
+            plan, workspace = plan_memory(model, loader, options, token_count, strategy, tower)
             break
         except DeviceError:
             if not fallbacks:
                 raise
         strategy, residence = fallbacks.pop(0)
         has_best = strategy is best
-        loader, model = lay_out(residence)  # afresh, without the drafter's weights
+        loader, model, tower = lay_out(residence)  # afresh, without the drafter's weights
         if strategy is drafting:
             strategy = with_drafter(drafter, config, loader, model, options, token_count) or NO_DRAFTS
     if not has_best:
         left_out = f"the {best.speculation.drafter.kind} drafter" if best.speculation.drafter else "copy drafts"
         log.warning("There is too little memory for %s; running without", left_out)
     if plan.experts and workspace.offload:
-        reserved = plan.host_weights + (0 if device.is_gpu else plan.total)
+        reserved = plan.host_weights + plan.features + (0 if device.is_gpu else plan.total)
         store = plan_homes(workspace.offload.layout, options, reserved)
         plan = replace(plan, experts=replace(plan.experts, store=store))
     return plan, workspace, loader

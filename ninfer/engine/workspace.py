@@ -1,5 +1,6 @@
 """Everything on the device except the weights, and the step that works on it."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ..backend import ops
 from ..backend.device import Device
 from ..backend.memory import Arena, Tensor
-from ..backend.operands import LANE, ODDS, OUTPUT_RING, ROUND, ROW, SEQUENCE, SIGNAL, Batch, Lanes, Masks
+from ..backend.operands import CHARTED, LANE, ODDS, OUTPUT_RING, ROUND, ROW, SEQUENCE, SIGNAL, Batch, Lanes, Masks
 from ..backend.program import Program
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
@@ -21,8 +22,10 @@ from ..models.speculation import (
     NO_SPECULATION,
     Speculation,
 )
+from ..models.vision import Tower
 from ..offload.offload import Offload
 from ..weights.loader import STAGING_BYTES
+from .encoder import Encoder, least_scratch_bytes, reserve_features
 from .expert_tally import ExpertTally
 from .scheduler import Limits
 from .shapes import Shape, decode_shapes, streams_experts, typical_prefill_shapes
@@ -55,6 +58,7 @@ class Workspace:
         token_count: int,
         speculation: Speculation = NO_SPECULATION,
         offload: Offload | None = None,
+        tower: Tower | None = None,
     ) -> None:
         self.device = device
         self.model = model
@@ -71,7 +75,9 @@ class Workspace:
         self._states, drafter_states = states[: len(model.layers)], states[len(model.layers) :]
 
         rows = max(limits.chunk, limits.lanes * width)
+        start = arena.nbytes
         self.activations = model.reserve_activations(arena, rows, limits.lanes, width)
+        all_activations = Tensor(arena, start, (arena.nbytes - start,), np.dtype(np.uint8))
         self.sequences = arena.reserve((limits.lanes,), SEQUENCE)  # the host's; a round takes only their slots
         self._round_sequences = arena.reserve((limits.lanes,), SEQUENCE)
         self.settled_sequence = arena.reserve((1,), SEQUENCE)
@@ -86,6 +92,7 @@ class Workspace:
             rounds=self._mapped.reserve((limits.lanes, OUTPUT_RING), ROUND),
             copy_lengths=self._mapped.reserve((limits.lanes,), np.int32),
             biases=arena.reserve((limits.lanes, token_count), np.float32),
+            charts=arena.reserve((limits.lanes, limits.context + width), CHARTED) if tower else None,
         )
         self.odds = self._mapped.reserve((limits.lanes, OUTPUT_RING), ODDS)
         self.shown_rows = self._mapped.reserve((limits.lanes * width,), ROW)
@@ -95,6 +102,7 @@ class Workspace:
             rows=self._mapped.reserve((limits.lanes,), np.uint32),
             bits=self._mapped.reserve((limits.lanes, width, -(-token_count // 32)), np.uint32),
         )
+        self._features = reserve_features(tower, self._mapped) if tower else None
 
         self.tally: ExpertTally | None = None  # while a benchmark counts experts
         self.drafting: Drafting | None = None
@@ -108,7 +116,11 @@ class Workspace:
         scratch_bytes = max(
             STAGING_BYTES, self.record_settling().scratch_bytes, *(self.record(shape).scratch_bytes for shape in shapes)
         )
+        if tower:
+            scratch_bytes = max(scratch_bytes, least_scratch_bytes(tower, all_activations))
         self.scratch = arena.reserve((scratch_bytes,), np.uint8)
+        lent = [all_activations, self.scratch]
+        self.encoder = Encoder(tower, self._features, lent) if tower and self._features else None
 
     def commit(self) -> None:
         self.arena.commit()
@@ -154,7 +166,7 @@ class Workspace:
         batch = Batch(members, rows, self.page_tables, shape.width)
         if shape.width == 0:
             ops.begin_step(program, batch, self.lanes)
-            return batch
+            return replace(batch, features=self._features)
 
         if shape.drafts:
             assert self.drafting, "there is no drafter"

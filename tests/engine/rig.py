@@ -27,15 +27,16 @@ class AnyKind:
 class Rig:
     """Checks every reply against what its job would get alone. Without `sizes`, nothing is reused."""
 
-    def __init__(self, limits, sizes=Sizes(state=2), interval=8192, seed=0):  # noqa: B008
+    def __init__(self, limits, sizes=Sizes(state=2), interval=8192, seed=0, sight=None):  # noqa: B008
         self.limits, self.chance = limits, random.Random(seed)
         self.device = PretendDevice(limits, self.chance, sizes.state if sizes else 0)
         self.copier = PretendCopier(self.device, sizes.host if sizes else 0)
         self.cache = sizes and PrefixCache(LanePages(BlockPool(limits.blocks), limits.pages), sizes, self.copier)
         policy = AnyKind(limits.kinds, self.chance) if len(limits.kinds) > 1 else None
-        self.scheduler = Scheduler(limits, policy, sizes and Reuse(self.cache, interval))
+        self.scheduler = Scheduler(limits, policy, sizes and Reuse(self.cache, interval), sight)
         self.in_flight = deque()
         self.received = {}
+        self.unblock = lambda: False  # is called when nothing else can happen, and says whether it helped
 
     def add(self, job):
         self.received[job] = []
@@ -60,7 +61,7 @@ class Rig:
         elif self.copier.under_way:
             self.copier.finish()
         else:
-            assert not self.received, "jobs are left, but nothing runs"
+            assert not self.received or self.unblock(), "jobs are left, but nothing runs"
 
     def run(self, *jobs):
         """To the end of all work. Returns the tokens that each job found in the cache."""

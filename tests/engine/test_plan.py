@@ -99,14 +99,28 @@ def test_a_4_bit_27b_with_mtp_and_150k_of_context_fits_22_gib(backend, format):
 
 def test_the_embedding_moves_to_the_host_only_if_that_makes_the_request_fit(backend):
     options = {"max_context": 240000, "kv_capacity": 240000, "max_concurrency": 2, "kv_dtype": "fp8", "draft_tokens": 3}
-    model, budget = "random:qwen3.8-27b:mixed", 31 * GIB - 900 * 2**20  # with room for a vision tower
-    assert fitted(backend, model, vram_budget=budget, **options).limits.context == 240000
+    model = "random:qwen3.8-27b:mixed"
+    assert fitted(backend, model, vram_budget=31 * GIB, **options).limits.context == 240000
     assert not fitted(backend, model, vram_budget=40 * GIB, **options).host_weights
     moved = fitted(backend, model, vram_budget=28 * GIB, **options)
     assert moved.host_weights >= 248320 * 5120 * 2
     assert "2.37 GiB are in host memory" in moved.describe()[0]
     with pytest.raises(DeviceError, match="--quantize-head int4, --embedding-memory host"):
         fitted(backend, model, vram_budget=28 * GIB, embedding_memory="device", **options)
+
+
+def test_the_tower_works_in_prefills_memory_and_240k_still_fits_31_gib(backend):
+    options = {"max_context": 240000, "kv_capacity": 240000, "max_concurrency": 2, "kv_dtype": "fp8", "draft_tokens": 3}
+    options |= {"vram_budget": 31 * GIB, "prefill_chunk": 4096}
+    blind, seeing = (fitted(backend, "random:qwen3.8-27b:mixed", vision=vision, **options) for vision in (False, True))
+    assert seeing.limits.context == 240000 and seeing.total <= 31 * GIB and seeing.optics.picture_tokens > 2048
+    charts = 2 * 240000 * 16
+    assert seeing.buffers - blind.buffers < charts + 4096 and seeing.features == 320 << 20
+
+
+def test_the_shortest_chunk_still_leaves_room_for_a_screenshot(backend):
+    plan = fitted(backend, "random:qwen3.8-27b:nvfp4", vision=True, prefill_chunk=1, max_context=4096)
+    assert plan.optics.picture_tokens == 2048
 
 
 def test_a_tied_head_stays_on_the_device(backend):
