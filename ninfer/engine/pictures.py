@@ -75,7 +75,7 @@ class Pictures:
             item = self.items[piece.item]
             for index, picture in enumerate(piece.pictures, piece.first):
                 span = slice(max(picture.start - 1, 0), picture.end)
-                name = _name(item, self.patching, index, picture.start - span.start, int(prompt[span.start]))
+                name = _name(item, self.patching, index, picture.start - span.start) + prompt[span].tobytes()
                 words = np.frombuffer(hashlib.shake_256(name).digest(4 * (span.stop - span.start)), "<i4")
                 stamped[span] = words | np.int32(-(2**31))
         return stamped
