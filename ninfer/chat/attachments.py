@@ -24,6 +24,7 @@ class Attachment:
     kind: str  # image, video, or something that no model here reads
     part: Mapping[str, Any]  # as the client wrote it
     field: str
+    is_new: bool = False  # even where the request says that its media is not
 
     @property
     def source(self) -> object:
@@ -73,7 +74,7 @@ def find(request: ChatRequest) -> list[Found]:
     newest, is_new = _newest_query(roles), request.media_is_new
     answer = max((index for index, role in enumerate(roles) if role == "assistant"), default=-1)
     return [
-        Found(item, index, part, index == newest if is_new is None else is_new, index < answer)
+        Found(item, index, part, index == newest if is_new is None else is_new or item.is_new, index < answer)
         for item, index, part in found
     ]
 

@@ -78,14 +78,9 @@ class ChatService:
         # Clients count tokens in bursts, and no prompt should wait behind one.
         self._counter = Worker(partial(_load_prompter, source.path, override, _COUNTER_NICENESS))
         self.core = Core(source, options, token_count=files.tokenizer.size)
-        self._vision: Vision | str = "by a model that has no vision tower" if options.vision else "without --vision"
-        if preprocessing and self._picture_tokens:
-            self._vision = Vision(vision or VisionOptions(), preprocessing, self._picture_tokens)
-
-    @property
-    def _picture_tokens(self) -> int:
-        """The most tokens that the engine takes for one image or one pair of frames. Without a tower, 0."""
-        return getattr(self.core, "max_picture_tokens", 0)
+        self._vision: Vision | str = "without --vision"
+        if preprocessing:
+            self._vision = Vision(vision or VisionOptions(), preprocessing, self.core.max_picture_tokens)
 
     def warm_up(self) -> None:
         """Does now what the first long prompt and the first guide would have to, while other streams stood still."""

@@ -285,9 +285,7 @@ def test_audio_is_refused_with_vision_too(service):
     assert refusal(service, user([{"type": "input_audio"}])).code == "unsupported_value"
 
 
-def test_vision_needs_a_tower_and_its_tokens(tmp_path):
-    with mock.patch.object(PlayingCore, "max_picture_tokens", 0), scripted_service(vision=VisionOptions()) as service:
-        assert "no vision tower" in str(refusal(service, user([image(SQUARE)])))
+def test_vision_needs_its_tokens(tmp_path):
     with scripted(PlayingCore()), pytest.raises(ModelError, match="vision_start"):
         ninfer.Engine(write_checkpoint(tmp_path), vision=True)
 

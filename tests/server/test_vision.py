@@ -161,6 +161,15 @@ def test_a_bad_item_is_named_as_the_client_wrote_it(served, api, stream):
 
 
 @each_api
+def test_a_bad_image_is_refused_in_the_last_message_of_a_long_conversation_and_noted_once_another_follows(served, api):
+    messages = [user("Hi"), ANSWER, user([api.media(b"not a picture at all")])]
+    refused = ask(served, api, messages)
+    assert refused.status == 400 and refused.last("error")["message"].startswith(f"{api.key}[2].content[0]: ")
+    assert ask(served, api, [*messages, user("Never mind")]).status == 200
+    assert "[image omitted: " in served.core.prompts[-1]
+
+
+@each_api
 @both_ways
 def test_a_fault_that_decoding_shows_is_named_too_and_the_history_goes_on(served, api, stream):
     messages, salt = [user([api.media(SQUARE), api.media(damaged_png())])], f"{api.path} {stream}"

@@ -1,14 +1,17 @@
 """A request's `system` and `messages`, in the shape that the chat service takes.
 
 A client replays its history for as long as the conversation lasts, so a block that cannot be shown to the model is
-replaced or left out. It is refused only before the first answer, when there is no conversation to lose.
+replaced or left out. It is refused only before the first answer, when there is no conversation to lose, or if it is an
+image or a video in the user's last message, which they can still take back.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ninfer.chat.attachments import Attachment
 from ninfer.chat.request import ALL_PARTS, CacheHint
+from ninfer.chat.vision import KINDS
 
 from ..fields import Fields
 from ..hints import is_marked
@@ -50,6 +53,7 @@ class History:
         for block in _blocks(body, "system"):
             self._add(block)
             yield None
+        newest = 0  # of the turn's parts, the first that its latest message gave
         for message in body.children("messages"):
             role = message.one_of("role", ("user", "assistant", "system"))
             if "content" not in message:
@@ -57,6 +61,7 @@ class History:
             if role != self._turn.role or role == "system":
                 self._end_turn()
                 self._turn = _Turn(role)
+            newest = len(self._turn.parts)
             for block in _blocks(message, "content"):
                 if role == "user" and block.raw("type") == "tool_result":
                     yield from self._add_result(block)
@@ -64,6 +69,8 @@ class History:
                     self._add(block)
                 yield None
             yield None
+        if self._turn.role == "user" and not self._turn.has_results:
+            self._turn.parts[newest:] = map(_as_new, self._turn.parts[newest:])
         self.has_answer = any(message["role"] == "assistant" for message in self.messages)
         unanswered = self._turn.role == "assistant" and not self._turn.calls
         self.continues = unanswered and bool(self._turn.parts)
@@ -134,6 +141,10 @@ class History:
         """In the latest message."""
         if self.messages:
             self.hints.append(CacheHint(len(self.messages) - 1, parts))
+
+
+def _as_new(part: _Part) -> _Part:
+    return replace(part, is_new=True) if isinstance(part, Attachment) and part.kind in KINDS else part
 
 
 def _blocks(owner: Fields, name: str) -> Iterator[Fields]:

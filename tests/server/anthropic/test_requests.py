@@ -136,8 +136,8 @@ def note(data):
             [user("a"), assistant([use("t", "Gone")]), user([result("t", "")]), user("b")],
         ),
         (
-            [user("a"), assistant("b"), user([IMAGE])],
-            [user("a"), assistant("b"), user("[image omitted: this model reads only text]")],
+            [user("a"), assistant("b"), user([IMAGE]), user("c")],
+            [user("a"), assistant("b"), user("[image omitted: this model reads only text]c")],
         ),
     ],
 )
