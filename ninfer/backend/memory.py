@@ -75,6 +75,13 @@ class Tensor:
     def pointer(self) -> Any:
         return pointer(self.address)
 
+    @classmethod
+    def over(cls, device: Device, pinned: NDArray[Any]) -> "Tensor":
+        """For ops to read the caller's own host memory, which must stay pinned meanwhile."""
+        arena = Arena(device, mapped=True)
+        arena.base = pinned.ctypes.data
+        return arena.reserve(pinned.shape, pinned.dtype)
+
     def view(self, shape: tuple[int, ...], dtype: DTypeLike | None = None, byte_offset: int = 0) -> "Tensor":
         """Some of the same bytes as another array."""
         view = Tensor(self.arena, self.offset + byte_offset, shape, self.dtype if dtype is None else np.dtype(dtype))

@@ -1,5 +1,6 @@
 """A list of ops, recorded once and replayed with one call."""
 
+from collections.abc import Callable
 from typing import Self
 
 from .device import Device, Resource
@@ -14,11 +15,16 @@ class Program(Resource):
         created = ffi.new("NinferProgram**")
         check(library().ninfer_program_create(device.handle, created))
         self._handle = created[0]
+        self._heralds: list[Callable[[], None]] = []
         super().__init__(device, library().ninfer_program_destroy, self._handle)
 
     def record(self, op: str, **fields: object) -> None:
         """Appends the op whose struct in ninfer_ops.h is named `op`."""
         check(library().ninfer_program_record(self._handle, op.encode(), ffi.new(f"{op}*", fields)))
+
+    def announce(self, herald: Callable[[], None]) -> None:
+        """Calls `herald` before each run of the ops that are recorded next. It wakes whoever answers their posts."""
+        self._heralds.append(herald)
 
     @property
     def scratch_bytes(self) -> int:
@@ -31,4 +37,6 @@ class Program(Resource):
 
     def run(self) -> None:
         """Queues one run."""
+        for herald in self._heralds:
+            herald()
         check(library().ninfer_program_run(self._handle))

@@ -42,18 +42,22 @@ class Pinner:
         with self._device.nearby():
             if self._device.is_gpu:
                 memory[:: mmap.PAGESIZE] = 0  # pinning holds up the device, so the page faults are taken before it
-            with self._lock:
-                if self._is_refused:
-                    return False
-                try:
-                    transfers.pin(self._device, memory.ctypes.data, memory.nbytes)
-                except DeviceError as error:
-                    self._is_refused = True
-                    message = "No more host memory can be pinned (see ulimit -l), so %s will be slower: %s"
-                    log.warning(message, self._slowed, error)
-                    return False
-                self._pinned.append(memory)
-                return True
+            return self.pin_filled(memory)
+
+    def pin_filled(self, memory: NDArray[np.uint8]) -> bool:
+        """For memory whose every page has been written."""
+        with self._lock:
+            if self._is_refused:
+                return False
+            try:
+                transfers.pin(self._device, memory.ctypes.data, memory.nbytes)
+            except DeviceError as error:
+                self._is_refused = True
+                message = "No more host memory can be pinned (see ulimit -l), so %s will be slower: %s"
+                log.warning(message, self._slowed, error)
+                return False
+            self._pinned.append(memory)
+            return True
 
     def close(self) -> None:
         while self._pinned:

@@ -89,7 +89,33 @@ def plan_store(
 
 
 def choose_folder(folder: str | os.PathLike[str] | None, nbytes: int) -> Path:
-    return _default_folder(nbytes) if folder is None else _asked_folder(Path(folder), nbytes)
+    chosen, faults = find_folder(folder, nbytes)
+    if chosen:
+        return chosen
+    if folder is not None:
+        message = f"--expert-folder {faults}, and the experts need {size_text(nbytes)} of disk"
+        raise RequestError(f"{message}. Choose another, or keep them all in host memory", "expert_folder")
+    raise DeviceError(
+        f"the experts do not fit in host memory, so they need {size_text(nbytes)} of disk, but {faults}. "
+        "Try --expert-folder, a larger --host-expert-capacity, or --quantize nvfp4 or int4"
+    )
+
+
+def find_folder(asked: str | os.PathLike[str] | None, nbytes: int) -> tuple[Path | None, str]:
+    """The one that is asked for, or the first of the usual ones, with so much room. Otherwise, what is wrong."""
+    if asked is not None:
+        folder = Path(os.path.abspath(os.path.expanduser(asked)))
+        return (None, f"{folder} {fault}") if (fault := _fault(folder, nbytes)) else (folder, "")
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    faults = []
+    for folder in dict.fromkeys(Path(name) for name in (cache, "/var/tmp", _temporary()) if os.path.isabs(name)):
+        fault = _fault(folder, nbytes)
+        if not fault and (kind := file_system(_nearest(folder))) in _IN_MEMORY + _REMOTE:
+            fault = f"is on {kind}"
+        if not fault:
+            return folder, ""
+        faults.append(f"{folder} {fault}")
+    return None, "; ".join(faults)
 
 
 def free_memory(root: Path = Path("/")) -> int:
@@ -101,6 +127,11 @@ def free_memory(root: Path = Path("/")) -> int:
     return ControlGroups(root).limit_memory(installed, free)[1]
 
 
+def spare_of(free: int) -> int:
+    """What is taken of the free memory unless an option asks for more."""
+    return free - min(_MOST_HEADROOM, free // 4)
+
+
 def file_system(folder: Path) -> str | None:
     device = folder.stat().st_dev
     for words in _table(Path("/proc/self/mountinfo")):
@@ -110,7 +141,7 @@ def file_system(folder: Path) -> str | None:
 
 
 def _automatic_room(whole: StorePlan, free: int) -> int:
-    room = free - min(_MOST_HEADROOM, free // 4)
+    room = spare_of(free)
     if free < whole.least_host_bytes:
         raise DeviceError(
             f"the experts need at least {size_text(whole.least_host_bytes)} of host memory, even with the rest of "
@@ -129,30 +160,6 @@ def _asked_room(whole: StorePlan, free: int, capacity: int) -> int:
         message = f"{asked} exceeds the {size_text(free)} of host memory that is free. Lower it, or leave it out"
         raise RequestError(message, "host_expert_capacity")
     return capacity
-
-
-def _asked_folder(folder: Path, nbytes: int) -> Path:
-    folder = Path(os.path.abspath(os.path.expanduser(folder)))
-    if fault := _fault(folder, nbytes):
-        message = f"--expert-folder {folder} {fault}, and the experts need {size_text(nbytes)} of disk"
-        raise RequestError(f"{message}. Choose another, or keep them all in host memory", "expert_folder")
-    return folder
-
-
-def _default_folder(nbytes: int) -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    faults = []
-    for folder in dict.fromkeys(Path(name) for name in (cache, "/var/tmp", _temporary()) if os.path.isabs(name)):
-        fault = _fault(folder, nbytes)
-        if not fault and (kind := file_system(_nearest(folder))) in _IN_MEMORY + _REMOTE:
-            fault = f"is on {kind}"
-        if not fault:
-            return folder
-        faults.append(f"{folder} {fault}")
-    raise DeviceError(
-        f"the experts do not fit in host memory, so they need {size_text(nbytes)} of disk, but {'; '.join(faults)}. "
-        "Try --expert-folder, a larger --host-expert-capacity, or --quantize nvfp4 or int4"
-    )
 
 
 def _temporary() -> str:

@@ -43,6 +43,12 @@ class SegmentedProgram(Program):
         else:
             super().record(op, **fields)
 
+    def announce(self, herald: Callable[[], None]) -> None:
+        if self._recording < len(self._earlier):
+            self._earlier[self._recording].announce(herald)
+        else:
+            super().announce(herald)
+
     @property
     def scratch_bytes(self) -> int:
         return max(super().scratch_bytes, *(segment.scratch_bytes for segment in self._earlier))
