@@ -52,6 +52,8 @@ def _presets(config: Mapping[str, Any], files: TextFiles) -> tuple[ChatOptions, 
     """The defaults with thinking, and without."""
     own = _generation_defaults(files.generation)
     family = str(config.get("model_type"))
+    if family.startswith("qwen4_exp"):
+        return own.over(_QWEN_THINKING), _QWEN_DIRECT
     if family.startswith("qwen3_5"):
         thinking = own.over(_QWEN_THINKING)
         dense = "moe" not in family

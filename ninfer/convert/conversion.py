@@ -18,6 +18,7 @@ from ..backend.device import Device
 from ..backend.memory import BF16
 from ..backend.operands import INTEGER_GROUPS, Encoding, Format
 from ..errors import ModelError
+from ..models import qwen4_exp
 from ..models.config import Config
 from ..models.vision_config import VisionConfig
 from ..weights.files import map_tensors
@@ -57,6 +58,11 @@ class Recipe:
 
 def convert(source: Source, recipe: Recipe, folder: Path, device: Device) -> int:
     """Returns the size of the weights."""
+    if Config.of_text_model(source.config).get("model_type") in qwen4_exp.MODEL_TYPES:  # before any download
+        raise ModelError(
+            f"{source.name} cannot be converted, since compressed-tensors has no layout for its n-gram table; "
+            "run an NVFP4 build of it, and round the dense matrices at load with --quantize fp8"
+        )
     found = survey(source, device)
     rounder = Rounder(device, search=recipe.search)
     matrices = _matrices(found, recipe, rounder)

@@ -21,7 +21,7 @@ from .needs import CHUNK, Hollow, Needs, as_estimated, as_laid_out
 from .survey import is_drafter, survey
 
 _CONTEXTS = (4096, 32768, 131072)
-_NOT_LOADED = ("vision", "MTP", "DFlash drafter", "DFlash2 drafter", "proposal head")
+_NOT_LOADED = ("vision", "MTP", "DFlash drafter", "DFlash2 drafter", "proposal head", "n-gram table")
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Inspection:
         ]
         lines = ["", "GPU memory, estimated from the config" if self.problem else "GPU memory"]
         lines += [report_line(name, size, note).rstrip() for name, size, note in rows if size is not None]
+        if table := self.parts.get("n-gram table"):
+            lines.append(f"  The n-gram table, {size_text(sum(table.values()))}, stays in host memory or on disk.")
         tables = {"KV cache, by context and --kv-dtype": 0}
         if needs.weights is not None:
             tables["Together, for one lane"] = needs.weights + needs.state + (needs.buffers or 0)

@@ -26,7 +26,8 @@ _PARTS = {
     "proposal head": r"^proposal/",
     "embedding": r"embed_tokens|token_embedding",
     "head": r"lm_head|output_head",
-    "n-gram table": r"ngram_embedding|ple/table",
+    "n-gram table": r"ple_embedding|ple/table",
+    "connections": r"hyper_connection|_hc/",
     "experts": r"\bexperts\b",
     "delta rule": r"linear_attn|/gdn/",
     "attention": r"self_attn|/attention/",
@@ -93,6 +94,7 @@ def of_survey(found: Survey) -> Iterator[Entry]:
         for source, first, last in matrix.runs:
             tensors = outlines(source.encoding, last - first, inputs).values()
             yield Entry(module, source.encoding.format.name, sum(tensor.nbytes for tensor in tensors))
+    yield from (Entry(module, table.format.name, table.nbytes) for module, table in found.tables.items())
     yield from (Entry(name, "FP32", values.nbytes) for name, values in found.arrays.items())
 
 

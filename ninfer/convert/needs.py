@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from ..backend.device import Device
 from ..backend.memory import BF16
-from ..backend.operands import CONV_WIDTH, PAGE_TOKENS, AttentionHeads, Encoding, Format
+from ..backend.operands import CONV_WIDTH, PAGE_TOKENS, Encoding, Format
+from ..backend.stream_ops import RecordFormat
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
 from ..engine.options import CHOICES, EngineOptions
@@ -24,6 +25,7 @@ from ..models.layers import Attention
 from ..weights.checkpoint import Checkpoint
 from ..weights.loader import Loader, Tables
 from ..weights.matrices import MatrixSource, Noise, Quantized
+from ..weights.ngram_table import HashConstants, Shard, StoredTable
 from .listing import Entry
 
 CHUNK = 1024  # the engine takes a larger one only from memory that it has to spare
@@ -58,6 +60,13 @@ class Hollow:
         noise, format = Noise(inputs, 0, 0), self._formats[module]
         return noise if format is Format.BF16 else Quantized(noise, Encoding.of(format))
 
+    def hash_constants(self, module: str, heads: int) -> HashConstants | None:
+        return None
+
+    def ngram_table(self, module: str, entries: int, width: int) -> StoredTable:
+        """Its format has no bearing on the device's memory."""
+        return StoredTable(RecordFormat.FP8, width, (Shard(entries, 1.0, ()),), seed=0)
+
 
 def as_laid_out(config: Config, checkpoint: Checkpoint, options: EngineOptions, device: Device) -> Needs:
     """By the engine's own code, with the drafter that it would pick."""
@@ -71,8 +80,8 @@ def as_laid_out(config: Config, checkpoint: Checkpoint, options: EngineOptions, 
     strategy = with_drafter(None, config, loader, model, options, model.head.outputs) or NO_DRAFTS
     layout, drafter = lay_out_state(model, strategy.speculation), strategy.speculation.drafter
     parts = [*model.layers, *(drafter.stateful if drafter else ())]
-    heads = [part.heads for part in parts if isinstance(part, Attention) and part.paged_bytes]
-    kv_per_token = {kv_dtype: _kv_per_token(heads, kv_dtype) for kv_dtype in CHOICES["kv_dtype"]}
+    paged = [part for part in parts if isinstance(part, Attention) and part.paged_bytes]
+    kv_per_token = {kv_dtype: _kv_per_token(paged, kv_dtype) for kv_dtype in CHOICES["kv_dtype"]}
 
     limits = Limits(1, CHUNK, pages_for(CHUNK + strategy.speculation.width), CHUNK, CHUNK, strategy.kinds)
     workspace = Workspace(device, model, limits, model.head.outputs, strategy.speculation)
@@ -81,9 +90,12 @@ def as_laid_out(config: Config, checkpoint: Checkpoint, options: EngineOptions, 
     return Needs(loader.arena.nbytes, state, buffers, kv_per_token, drafter.kind if drafter else None)
 
 
-def _kv_per_token(heads: Iterable[AttentionHeads], kv_dtype: str) -> int:
+def _kv_per_token(layers: Iterable[Attention], kv_dtype: str) -> int:
     formats = StateFormats.named(kv_dtype, "fp32")
-    pages = (replace(each, key_format=formats.keys, value_format=formats.values).page_bytes for each in heads)
+    pages = (
+        replace(layer, heads=replace(layer.heads, key_format=formats.keys, value_format=formats.values)).paged_bytes
+        for layer in layers
+    )
     return Layout(pages).block_bytes // PAGE_TOKENS
 
 

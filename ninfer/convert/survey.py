@@ -14,6 +14,7 @@ from ..models.formats import UNQUANTIZED
 from ..weights.checkpoint import Checkpoint
 from ..weights.loader import Loader
 from ..weights.matrices import MatrixSource, Stacked
+from ..weights.ngram_table import HashConstants, NgramCheckpoint, StoredTable
 from ..weights.source import Source
 
 
@@ -24,6 +25,7 @@ class Survey:
         self.checkpoint = checkpoint
         self.arrays: dict[str, NDArray[np.float32]] = {}
         self.matrices: dict[str, tuple[Stacked, int]] = {}  # with their inputs
+        self.tables: dict[str, StoredTable] = {}
 
     def __contains__(self, module: str) -> bool:
         return module in self.checkpoint
@@ -36,6 +38,15 @@ class Survey:
         found = self.checkpoint.matrix(module, outputs, inputs)
         self.matrices[module] = Stacked.of(found, outputs), inputs
         return found
+
+    def hash_constants(self, module: str, heads: int) -> HashConstants | None:
+        assert isinstance(self.checkpoint, NgramCheckpoint)
+        return self.checkpoint.hash_constants(module, heads)
+
+    def ngram_table(self, module: str, entries: int, width: int) -> StoredTable:
+        assert isinstance(self.checkpoint, NgramCheckpoint)
+        self.tables[module] = self.checkpoint.ngram_table(module, entries, width)
+        return self.tables[module]
 
 
 def is_drafter(source: Source) -> bool:

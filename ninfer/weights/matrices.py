@@ -67,6 +67,18 @@ class Stacked:
                 yield Run(run.source, run.first + begin, run.first + end)
             start += run.rows
 
+    def pieces(self, rows: int) -> Iterator[list[Run]]:
+        """The runs of each `rows` rows in turn. Unlike `between`, it passes over the runs only once."""
+        piece: list[Run] = []
+        room = rows
+        for source, first, last in self.runs:
+            while first < last:
+                piece.append(Run(source, first, min(first + room, last)))
+                first, room = piece[-1].last, room - piece[-1].rows
+                if not room:
+                    yield piece
+                    piece, room = [], rows
+
     def decode(self, first: int, last: int) -> NDArray[np.float32]:
         """As `Stored.decode`, which every source must be."""
         pieces = []

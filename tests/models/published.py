@@ -209,6 +209,14 @@ def _experts(name, bank, layout, fused):
     return {name: torch.cat(list(tensors.values())).view(bank.shape)} if fused else tensors, values
 
 
+def add_shard(folder, name, tensors):
+    save_file(tensors, folder / name)
+    index = folder / "model.safetensors.index.json"
+    index.write_text(
+        json.dumps({"weight_map": json.loads(index.read_text())["weight_map"] | dict.fromkeys(tensors, name)})
+    )
+
+
 def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, multimodal=False, fused=False):
     """Writes a checkpoint of two shards, and returns its values as a state dict for `transformers_model(config)`."""
     generator = torch.Generator(device).manual_seed(0)
@@ -217,7 +225,10 @@ def publish(folder, config, layout="bf16", *, device="cpu", outliers=False, mult
         if name == "lm_head.weight" and config.get("tie_word_embeddings"):
             values[name] = values["model.embed_tokens.weight"]
             continue
-        weight = random_parameter(name, parameter.shape, config["model_type"].startswith("qwen3_5"), generator)
+        if ".ple_embedding." in name:  # see flash.py
+            continue
+        zero_centred = config["model_type"].startswith(("qwen3_5", "qwen4_exp"))
+        weight = random_parameter(name, parameter.shape, zero_centred, generator)
         if outliers:
             _add_outliers(name, weight)
         weight = weight.bfloat16().float()

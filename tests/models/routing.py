@@ -51,7 +51,7 @@ def watching_routers():
 
 
 @torch.no_grad()
-def run_as_routed(model, texts, places, choices):
+def run_as_routed(model, texts, places, choices, inputs_of=None):
     """The logits at `places`; every token's router logits in every layer; and those of them that were chosen."""
     logits, offered, taken = [], [], []
 
@@ -61,12 +61,20 @@ def run_as_routed(model, texts, places, choices):
         taken.append(offered[-1].gather(1, experts))
         return outputs[0], taken[-1].softmax(1).to(outputs[0].dtype), experts
 
-    hooks = [layer.mlp.gate.register_forward_hook(reroute) for layer in model.model.layers]
+    hooks = [layer.mlp.gate.register_forward_hook(reroute) for layer in model.get_decoder().layers]
     for slot, text in enumerate(texts):
         chosen = np.array([choices[slot, position] for position in range(len(text))])
         routes = iter(torch.tensor(chosen, device=model.device).unbind(1))
-        logits.append(model(torch.tensor([text], device=model.device), use_cache=False).logits[0])
+        inputs = inputs_of(text) if inputs_of else {"input_ids": torch.tensor([text], device=model.device)}
+        logits.append(model(**inputs, use_cache=False).logits[0])
     for hook in hooks:
         hook.remove()
     logits = torch.stack([logits[text][position] for text, position in places]).float()
     return [tensor.cpu().numpy() for tensor in (logits, torch.cat(offered), torch.cat(taken))]
+
+
+def assert_choices_are_fair(offered, taken, bf16_offered):
+    """What the engine took in place of the oracle's own choice is as good, but for rounding."""
+    shortfalls = np.sort(offered, axis=1)[:, -taken.shape[1]] - taken.min(axis=1)
+    print(f"{np.mean(shortfalls > 0):.2%} of the choices differ, by at most {shortfalls.max():.4f} in a score")
+    assert shortfalls.max() <= 2 * np.abs(bf16_offered - offered).max()

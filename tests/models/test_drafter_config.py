@@ -76,7 +76,7 @@ def test_other_kinds_of_mtp_are_refused(key, value):
 @pytest.mark.parametrize("quantize", [None, Format.NVFP4])
 def test_a_drafter_is_quantized_by_its_own_setting(quantize):
     with building(TARGET.config, TARGET.open_checkpoint(), Format.FP8) as (target, loader):
-        own = mtp.build(Config.of_text_model(TARGET.config), loader, target, quantize)
+        own = mtp.build(Config.of_text_model(TARGET.config), loader, target, quantize).block
         other = dflash.build(DRAFTER, loader, target, quantize)
     layers = [own.attention, own.mlp, *other.layers]
     large = [own.fc, other.fc, *(matrix for layer in layers for matrix in (*layer.project, layer.out))]

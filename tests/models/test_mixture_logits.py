@@ -16,7 +16,7 @@ from tests.weights.artifact.writer import write
 
 from .forced import forced_logits
 from .published import GROUPED_LAYOUTS, fp8_per_channel, integers, loaded_model, nvfp4_modelopt, publish
-from .routing import run_as_routed, watching_routers
+from .routing import assert_choices_are_fair, run_as_routed, watching_routers
 from .test_logits import EIGHT_LANES, QWEN3_5, assert_rows_agree
 
 MIXTURE = {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"} | {
@@ -51,11 +51,7 @@ def compare(model, backend, make_oracle, tokens, lanes=TWO_LANES, **options):
         run_as_routed(make_oracle(dtype), texts, ours, choices) for dtype in (torch.float32, torch.bfloat16)
     )
     assert_rows_agree(ours, exact, bf16)
-
-    # An expert that the engine took in place of the oracle's own is as good, but for rounding.
-    shortfalls = np.sort(offered, axis=1)[:, -taken.shape[1]] - taken.min(axis=1)
-    print(f"{np.mean(shortfalls > 0):.2%} of the choices differ, by at most {shortfalls.max():.4f} in a logit")
-    assert shortfalls.max() <= 2 * np.abs(bf16_offered - offered).max()
+    assert_choices_are_fair(offered, taken, bf16_offered)
 
 
 def check(folder, backend, config, layout, *, lanes=TWO_LANES, oracle="cpu", quantize=None, **publishing):

@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from ...backend.operands import Format
 from ...errors import ModelError
 from ..matrices import Run, Stacked
+from ..ngram_table import HashConstants, StoredTable
 from ..stored import Stored
 from .container import Artifact, Payload
 from .directory import Binding
 from .names import published_names
+from .table import hash_constants_of, table_of
 from .tensors import PLAIN_TYPES, plain_values, runs_of
 
 _MODEL = ("text", "mtp", "vision")
@@ -39,7 +41,7 @@ class ArtifactCheckpoint:
         self._tensors = published_names(self._bindings, components, multimodal="vision" in self._components)
 
     def __contains__(self, module: str) -> bool:
-        return f"{module}.weight" in self._tensors
+        return f"{module}.weight" in self._tensors or module in self._tensors
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: self._shape(name) for name in self._tensors}
@@ -57,6 +59,13 @@ class ArtifactCheckpoint:
 
     def matrix(self, module: str, outputs: int, inputs: int) -> Stacked:
         return self._matrix(module if module in self._tensors else f"{module}.weight", outputs, inputs)
+
+    def hash_constants(self, module: str, heads: int) -> HashConstants:
+        return hash_constants_of(self._artifact, heads)
+
+    def ngram_table(self, module: str, entries: int, width: int) -> StoredTable:
+        [member] = self._members(f"{module}.ngram_embedding.weight")
+        return table_of(self._payload, member, self._bindings[member], entries, width)
 
     def proposal(self, vocabulary: int) -> Proposal | None:
         settings = self._components["text"].proposal
@@ -104,10 +113,12 @@ class ArtifactCheckpoint:
         place, elements = self._artifact.place_of(" with ".join(members)), sum(each.elements for each in bindings)
         if elements != math.prod(shape):
             raise ModelError(f"{place} has {elements:,} elements, but the config asks for the shape {list(shape)}")
-        if len(bindings) > 1 and bindings[0].elements != bindings[1].elements:
+        halves = len(bindings) > 1 and not members[0].endswith("index_query")
+        if halves and bindings[0].elements != bindings[1].elements:
             raise ModelError(f"{self._artifact.place_of(' and '.join(members[:2]))} must be of one size")
         for member, binding in zip(members, bindings, strict=True):
-            if binding.shape is not None and binding.shape[1:] != shape[1:]:
+            is_bank = "/experts/" in member and len(binding.shape or ()) == 3
+            if binding.shape is not None and binding.shape[1 + is_bank :] != shape[1:]:
                 found = f"{self._artifact.place_of(member)} has the shape {list(binding.shape)}"
                 raise ModelError(f"{found}, but the config asks for {list(shape)}")
             for part in binding.parts:
@@ -132,7 +143,9 @@ class ArtifactCheckpoint:
         bindings = self._checked(members, (outputs, inputs))
         pieces = [self._rows(member, binding, inputs) for member, binding in zip(members, bindings, strict=True)]
         if name.endswith("q_proj.weight") and len(pieces) == 2:
-            return self._by_heads(*pieces)
+            return self._alternating(pieces, "head_dim", "queries")  # each head's, and then its gates
+        if name.endswith("gate_up_proj") and len(pieces) == 2:
+            return self._alternating(pieces, "moe_intermediate_size", "experts' gates")
         return Stacked(tuple(run for piece in pieces for run in piece.runs))
 
     def _rows(self, member: str, binding: Binding, inputs: int) -> Stacked:
@@ -144,10 +157,10 @@ class ArtifactCheckpoint:
             return Stacked((Run(Stored(Format.BF16, values, np.ones(len(values), np.float32)), 0, len(values)),))
         return Stacked(tuple(run for part in parts for run in runs_of(self._payload, part, inputs, place)))
 
-    def _by_heads(self, queries: Stacked, gates: Stacked) -> Stacked:
-        """Each head's queries, and then its gates."""
-        size = self._components["text"].config.get("head_dim")
-        if type(size) is not int or size <= 0 or queries.rows % size:
-            raise ModelError(f"head_dim in {self._artifact.path} must divide the {queries.rows:,} rows of the queries")
-        heads = range(0, queries.rows, size)
-        return Stacked(tuple(run for at in heads for half in (queries, gates) for run in half.between(at, at + size)))
+    def _alternating(self, halves: list[Stacked], key: str, noun: str) -> Stacked:
+        """As many rows from each half in turn as the config's `key` says. `noun` names the first half."""
+        size, rows = self._components["text"].config.get(key), halves[0].rows
+        if type(size) is not int or size <= 0 or rows % size:
+            raise ModelError(f"{key} in {self._artifact.path} must divide the {rows:,} rows of the {noun}")
+        turns = zip(*(half.pieces(size) for half in halves), strict=True)
+        return Stacked(tuple(run for turn in turns for piece in turn for run in piece))

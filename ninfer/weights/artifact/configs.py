@@ -15,6 +15,8 @@ def model_config(directory: Directory) -> dict[str, Any]:
     text = _checked(directory, "text")
     if isinstance(rope := text.get("rope_parameters"), dict):
         text["rope_parameters"] = {"rope_type": "default", "mrope_interleaved": True} | rope
+    if isinstance(layers := text.get("ple_layer_ids"), list):  # an artifact counts them from 0
+        text["ple_layer_ids"] = [layer + 1 if type(layer) is int else layer for layer in layers]
     if "mtp" in directory.components:
         text.setdefault("mtp_num_hidden_layers", 1)
     if "vision" not in directory.components:

@@ -7,7 +7,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from ...errors import ModelError
 from ..files import file_in, refuse_impostor
+from ..ngram_table import Extent
 from . import version2
 from .directory import Directory, Object, parse_directory, parse_json
 from .layouts import PAGE, round_up
@@ -97,6 +98,18 @@ class Payload:
         """Where among these bytes another file begins."""
         return self._starts[bisect_right(self._starts, offset) : bisect_left(self._starts, offset + count)]
 
+    def extents(self, offset: int, count: int) -> tuple[Extent, ...]:
+        """Where these bytes are, for a reader that opens the files itself."""
+        extents = []
+        for start, end in pairwise([offset, *self.seams_within(offset, count), offset + count]):
+            index = bisect_right(self._starts, start) - 1
+            place = self._header_bytes(index) + start - self._starts[index]
+            extents.append(Extent(self.artifact.paths[index], place, end - start))
+        return tuple(extents)
+
+    def _header_bytes(self, index: int) -> int:
+        return PAGE if index else self.artifact.payload_start
+
     def _pieces(self, offset: int, count: int) -> list[NDArray[np.uint8]]:
         assert 0 <= offset <= offset + count <= self._starts[-1], "the bytes leave the payload"
         pieces = []
@@ -110,7 +123,7 @@ class Payload:
 
     def _map(self, index: int) -> NDArray[np.uint8]:
         artifact, count = self.artifact, self._starts[index + 1] - self._starts[index]
-        path, start = artifact.paths[index], PAGE if index else artifact.payload_start
+        path, start = artifact.paths[index], self._header_bytes(index)
         if index and not os.path.exists(file_in(path.parent, path.name)):
             raise ModelError(
                 f"{path} is missing: it is file {index + 1} of the {len(artifact.paths)} of {artifact.path}"

@@ -11,12 +11,21 @@ Members = tuple[str, ...]
 _SPLIT = [
     (r"(text|mtp)/.*/attention", ("query", "gate"), "query"),
     (r"(text|mtp)/.*/attention", ("query", "output_gate"), "query"),
+    (r"(text|mtp)/.*/attention", ("index_query", "index_key"), "index"),
+    (r".*/moe/experts", ("gate", "up"), "gate_up"),
     (r".*/gdn", ("query", "key", "value"), "qkv"),
     (r"vision/.*/attention", ("query", "key", "value"), "qkv"),
     (r"vision/.*/attention", ("query_bias", "key_bias", "value_bias"), "qkv_bias"),
 ]
 _ALIASES = re.compile(r".*/attention/context_(key|value)|mtp/(token_embedding|output_head)")
 
+_CONNECTION = {
+    "norm": "hc_norm",
+    "down": "input_mix_weight_down",
+    "up": "input_mix_weight_up",
+    "inject": "block_inject_weight",
+}
+_FINAL_CONNECTION = {f"final_hc/{own}": f"hyper_connection_mixer.{name}" for own, name in _CONNECTION.items()}
 _LAYER = {
     "input_norm": "input_layernorm",
     "post_attention_norm": "post_attention_layernorm",
@@ -26,6 +35,9 @@ _LAYER = {
     "attention/output": "self_attn.o_proj",
     "attention/query_norm": "self_attn.q_norm",
     "attention/key_norm": "self_attn.k_norm",
+    "attention/index": "self_attn.indexer.index_qk_proj",
+    "attention/index_query_norm": "self_attn.indexer.q_layernorm",
+    "attention/index_key_norm": "self_attn.indexer.k_layernorm",
     "gdn/qkv": "linear_attn.in_proj_qkv",
     "gdn/z": "linear_attn.in_proj_z",
     "gdn/a_projection": "linear_attn.in_proj_a",
@@ -37,6 +49,14 @@ _LAYER = {
     "gdn/output": "linear_attn.out_proj",
     "moe/router": "mlp.gate",
     "moe/shared_score": "mlp.shared_expert_gate",
+    "moe/experts/gate_up": "mlp.experts.gate_up_proj",
+    "moe/experts/down": "mlp.experts.down_proj",
+    **{f"attention_hc/{own}": f"attn_hyper_connection.{name}" for own, name in _CONNECTION.items()},
+    **{f"moe_hc/{own}": f"mlp_hyper_connection.{name}" for own, name in _CONNECTION.items()},
+    "ple/key": "ple.key_proj",
+    "ple/value": "ple.value_proj",
+    "ple/convolution": "ple.conv1d",
+    "ple/table": "ple.ple_embedding.ngram_embedding",
 }
 _MLP = re.compile(r"(?:mlp|moe/(shared|experts/\d+))/(gate|up|down)")
 _VISION_LAYER = {
@@ -47,12 +67,15 @@ _VISION_LAYER = {
 }
 _DRAFTER = {"feature_projection": "fc", "context_norm": "hidden_norm", "final_norm": "norm"}
 _OUTSIDE_LAYERS = {
-    "text": {"token_embedding": "embed_tokens", "final_norm": "norm"},
+    "text": {"token_embedding": "embed_tokens", "final_norm": "norm", **_FINAL_CONNECTION},
     "mtp": {
         "input_projection": "fc",
         "embedding_norm": "pre_fc_norm_embedding",
         "hidden_norm": "pre_fc_norm_hidden",
         "final_norm": "norm",
+        "pre_fc_embedding_norm": "pre_fc_norm_embedding",
+        "pre_fc_hidden_norm": "pre_fc_norm_hidden",
+        **_FINAL_CONNECTION,
     },
     "vision": {
         "patch_embedding": "patch_embed.proj",
@@ -62,7 +85,7 @@ _OUTSIDE_LAYERS = {
     },
     **dict.fromkeys(DRAFTERS, _DRAFTER),
 }
-_WITHOUT_SUFFIX = ("A_log", "dt_bias", "base_kernel", "_codebook")
+_WITHOUT_SUFFIX = ("A_log", "dt_bias", "base_kernel", "_codebook", "experts.gate_up_proj", "experts.down_proj")
 
 
 def published_names(parameters: Iterable[str], components: Iterable[str], *, multimodal: bool) -> dict[str, Members]:
