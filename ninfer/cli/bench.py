@@ -20,12 +20,13 @@ from ..engine.core import Core
 from ..engine.options import EngineOptions, LengthPolicy
 from ..engine.request import Guide
 from ..sizes import size_text
+from ..tune.skew import skew_routing
 from ..weights.files import read_json
 from ..weights.source import open_source
 from .catalog import BENCH
 from .options import engine_options, run_command
 from .parser import CommandParser
-from .values import positive
+from .values import fraction, positive
 
 log = logging.getLogger("ninfer")
 _FEWEST_RUNS = 3
@@ -181,6 +182,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="FILE",
         help="also decode an endless array of values that match this JSON Schema, or a built-in one",
     )
+    add(
+        "--hit-rate",
+        type=fraction,
+        metavar="X",
+        help="0 to 1: skew a random mixture's routing, to hit its cache so often",
+    )
     add("--json", action="store_true", help="print JSON instead of a table")
     return run_command(parser, _run, argv)
 
@@ -205,6 +212,8 @@ def _run(args: argparse.Namespace) -> None:
     guided: list[Guided] = []
     tokenizer = None if args.json_schema is None else read_text_files(source.path).tokenizer
     new_guide = _schema_guides(tokenizer, args.json_schema) if tokenizer else None
+    if args.hit_rate is not None:  # all loads route alike, so one with a drafter has fewer hits from its smaller cache
+        source = skew_routing(source, _sized(variants[-1], args, decodes), args.hit_rate)
     for variant in variants:
         with Core(source, _sized(variant, args, decodes), token_count=tokenizer.size if tokenizer else None) as core:
             log.info("Measuring...")

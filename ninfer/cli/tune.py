@@ -20,7 +20,7 @@ from ..weights.source import open_source
 from .catalog import BENCH
 from .options import engine_options, run_command
 from .parser import CommandParser
-from .values import FILE, NUMBER, TIME_WITH_UNIT, choice, positive
+from .values import FILE, TIME_WITH_UNIT, choice, fraction, positive
 
 log = logging.getLogger("ninfer")
 _KEYS = {option.name: option.key for group in BENCH for option in group.options if option.key}
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--time-limit", type=_limit, default="120s", metavar="TIME", help="after loading (default: %(default)s)")
     for flag, setting, parse in (
         ("--sweep-threads", "threads", positive),
-        ("--sweep-shares", "host_expert_share", _share),
+        ("--sweep-shares", "host_expert_share", fraction),
         ("--sweep-chunks", "prefill_chunk", positive),
     ):
         help = f"values of --{setting.replace('_', '-')} to try"
@@ -48,12 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [] if text == "none" else [parse(item.strip()) for item in text.split(",")]
-
-
-def _share(text: str) -> float:
-    if not 0 <= (share := float(NUMBER.parse(text))) <= 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not from 0 to 1")
-    return share
 
 
 def _limit(text: str) -> float:

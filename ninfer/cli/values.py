@@ -68,6 +68,12 @@ def _number(text: str) -> float:
         raise ArgumentTypeError(f"{text!r} is not a number") from None
 
 
+def fraction(text: str) -> float:
+    if not 0 <= (value := _number(text)) <= 1:
+        raise ArgumentTypeError(f"{text!r} is not from 0 to 1")
+    return value
+
+
 def _seconds(text: str) -> float:
     if not (match := re.fullmatch(r"(\d{1,10}(?:\.\d+)?) *(ms|s)", text)):
         raise ArgumentTypeError(f"{text!r} is not a time such as 30s or 500ms")

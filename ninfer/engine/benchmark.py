@@ -255,6 +255,8 @@ def _open_tally(workspace: Workspace, lanes: int, warm_up: int) -> None:
 def _close_tally(workspace: Workspace) -> Touched | None:
     workspace.device.synchronize()
     tally, workspace.tally = workspace.tally, None
+    if tally and workspace.offload:  # whose misses include those rounds'
+        workspace.offload.layout.usage.add(tally._uses.download().sum(axis=0))
     return tally.close() if tally else None
 
 

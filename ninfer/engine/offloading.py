@@ -1,12 +1,9 @@
-"""What offloaded experts add to the memory plan, and their workers."""
+"""What offloaded experts add to the memory plan and to the start."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
 from ..backend.device import Device
-from ..host.placed_device import PlacedDevice, place_expert_workers
 from ..models.decoder import Decoder
 from ..offload.layout import OffloadLayout
 from ..offload.offload import Offload
@@ -15,7 +12,6 @@ from ..sizes import size_text
 from .options import EngineOptions
 from .scheduler import Limits
 from .shapes import most_pleading_rows
-from .workspace import Workspace
 
 _POOL_SHARE = 1 / 4  # of the spare memory, for a longer context and for checkpoints
 
@@ -81,14 +77,3 @@ def plan_homes(layout: OffloadLayout, options: EngineOptions, reserved: int) -> 
     sizes, capacity = [bank.expert_bytes for bank in layout.banks], options.host_expert_capacity
     reserved += layout.mapped.nbytes + (options.host_cache_capacity or 0)
     return plan_store(sizes, layout.shape[1], capacity, options.expert_folder, reserved=reserved)
-
-
-def change_workers(workspace: Workspace, options: EngineOptions) -> None:
-    """To those that a start with these options would have. For the engine's thread, which moves out of their way."""
-    device, offload = workspace.device, workspace.offload
-    assert offload, "no experts are offloaded"
-    workers = place_expert_workers(device, options.threads)
-    if device.is_gpu and isinstance(device, PlacedDevice):
-        with suppress(OSError):  # where pinning is forbidden, the start has said so
-            os.sched_setaffinity(0, device.placement.cpus or os.sched_getaffinity(os.getpid()))
-    offload.employ(workers, options.host_expert_share, portable=options.portable_kernels)

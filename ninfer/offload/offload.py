@@ -105,7 +105,7 @@ class Offload:
         self._disk_bytes_at_start = store.file.bytes_read if store.file else 0
 
     def employ(self, workers: Workers, share: float | None, *, portable: bool) -> None:
-        """Replaces the workers, once the queue has drained. No round in it may be waiting for masks."""
+        """Replaces the workers, once the queue has drained."""
         layout, store = self.layout, self._store
         if self._host:
             self._device.synchronize()

@@ -34,6 +34,12 @@ class Usage:
             self._read()
         return self._lookups
 
+    def add(self, counts: NDArray[np.integer]) -> None:
+        """What pleading programs have counted somewhere else, by layer and expert."""
+        with self._lock:
+            self._untaken += counts.reshape(-1)
+            self._lookups += int(counts.sum())
+
     def close(self) -> None:
         """The device is left alone from now on."""
         with self._lock:

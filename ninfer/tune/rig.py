@@ -1,10 +1,11 @@
 """An engine whose settings can be changed, and the requests that are timed on it."""
 
 import logging
+import os
 import queue
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,10 +13,12 @@ import numpy as np
 
 from ..engine.benchmark import SAMPLING, checked, limit_chunk
 from ..engine.core import Core
-from ..engine.offloading import change_workers
 from ..engine.options import EngineOptions
 from ..engine.request import TokenRequest, Update
 from ..engine.workspace import Workspace
+from ..host.placed_device import PlacedDevice, place_expert_workers
+from ..host.placement import Workers
+from ..host.topology import Cpus
 from ..offload.stats import ExpertStats
 from ..weights.source import Source
 from .clock import Deadline, OutOfTimeError
@@ -39,10 +42,20 @@ class Rig:
     def __init__(self, source: Source, options: EngineOptions) -> None:
         self._source = source
         self._random = np.random.default_rng(0)
+        self._placements: dict[int | None, tuple[Workers, Cpus]] = {}  # reading the topology takes as long as a run
         self._load(options)
 
     def close(self) -> None:
         self.core.close()
+
+    def placement(self, threads: int | None) -> tuple[Workers, Cpus]:
+        """The expert workers that a start with this setting would have, and the CPUs of the engine's thread."""
+        if threads not in self._placements:
+            device = self.core.device
+            workers = place_expert_workers(device, threads)
+            cpus = device.placement.cpus if device.is_gpu and isinstance(device, PlacedDevice) else None
+            self._placements[threads] = workers, cpus or frozenset(os.sched_getaffinity(0))
+        return self._placements[threads]
 
     def adopt(self, options: EngineOptions, deadline: Deadline) -> None:
         """They may differ in threads and share, and have a chunk up to the one that was loaded."""
@@ -53,7 +66,7 @@ class Rig:
             with _quietly():
                 self._load(replace(options, prefill_chunk=self.core.plan.limits.chunk))
         if (options.threads, options.host_expert_share) != (self._options.threads, self._options.host_expert_share):
-            self.core.inspect(partial(change_workers, options=options))
+            self.core.inspect(partial(_employ, options, *self.placement(options.threads)))
         limit_chunk(self.core, options.prefill_chunk or self.core.plan.limits.chunk)
         self._options = options
 
@@ -121,6 +134,13 @@ class Rig:
     def _settled_stats(self) -> ExpertStats | None:
         self.core.inspect(lambda workspace: workspace.device.synchronize())
         return self.core.expert_stats()
+
+
+def _employ(options: EngineOptions, workers: Workers, cpus: Cpus, workspace: Workspace) -> None:
+    assert workspace.offload, "no experts are offloaded"
+    with suppress(OSError):  # where pinning is forbidden, the start has said so
+        os.sched_setaffinity(0, cpus)
+    workspace.offload.employ(workers, options.host_expert_share, portable=options.portable_kernels)
 
 
 def _lookups_per_token(workspace: Workspace) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from ..engine.benchmark import plan_only
 from ..engine.options import EngineOptions
 from ..errors import DeviceError, RequestError
-from ..host.placed_device import place_expert_workers, read_topology
+from ..host.placed_device import read_topology
 from ..weights.source import Source
 from . import machine
 from .clock import Deadline, OutOfTimeError
@@ -105,7 +105,7 @@ class Tuner:
         is_gpu, offloads = core.device.is_gpu, core.plan.experts is not None
         sweeps = []
         if offloads or not is_gpu:
-            own = place_expert_workers(core.device, given.threads).threads
+            own = self._rig.placement(given.threads)[0].threads
             most = len(os.sched_getaffinity(0)) - is_gpu  # the engine's thread spins beside a GPU
             counts = own * 2, own + 1 if is_gpu else own - 1, own * 3 // 4, own // 2
             values = self._values("threads", own, [count for count in counts if 0 < count <= most])

@@ -72,7 +72,8 @@ def test_the_cache_follows_the_work(backend):
 def test_grammars_drafts_and_a_resumed_prefix(mixture, sizes, backend, monkeypatch, tmp_path):
     stir_the_cache(monkeypatch)
     homes = {"expert_cache": 6 * sizes.slot, "host_expert_capacity": sizes.least_on_host, "expert_folder": tmp_path}
-    with start(mixture.folder, backend, TOKENS, spec="auto", max_context=512, max_concurrency=2, **homes) as core:
+    drafts = {"spec": "mtp", "draft_tokens": 2, "spec_length_policy": "fixed"}  # an adaptive one may never draft
+    with start(mixture.folder, backend, TOKENS, max_context=512, max_concurrency=2, **drafts, **homes) as core:
         guided = [TokenRequest(TEXT[:length], HOT, 30, guide=Cycle()) for length in (300, 4)]
         first, second = generate(core, *guided)
         [resumed] = generate(core, TokenRequest([*TEXT[:300], *first.tokens, 1, 2], HOT, 10, guide=Cycle()))
