@@ -12,7 +12,7 @@ from ninfer.cache.pool import pages_for
 from ninfer.engine.scheduler import Limits
 from ninfer.engine.shapes import Shape
 from ninfer.engine.workspace import Workspace
-from ninfer.models import dflash, mtp
+from ninfer.models import dflash, mtp, vision
 from ninfer.models.architectures import builder_for
 from ninfer.models.config import Config
 from ninfer.models.layers import row_stride
@@ -38,8 +38,9 @@ def driving(
     shortlist=False,
     token_count=None,
     copies=False,
+    tower=None,
 ):
-    """`drafter` is "mtp", a folder or a Source."""
+    """`drafter` is "mtp", a folder or a Source. `tower` is a folder."""
     source = open_source(str(model))
     config = Config.of_text_model(source.config)
     with Device(backend) as device:
@@ -58,9 +59,15 @@ def driving(
                 else ProposalHead.full(target)
             )
         limits = Limits(lanes, context, lanes * pages_for(context + width - 1), context, context)
-        workspace = Workspace(device, target, limits, token_count, Speculation(drafter, head, width, copies))
+        if tower:
+            tower_source = open_source(str(tower))
+            tower = vision.build(tower_source, tower_loader := Loader(device, tower_source.open_checkpoint()))
+        speculation = Speculation(drafter, head, width, copies)
+        workspace = Workspace(device, target, limits, token_count, speculation, tower=tower)
         workspace.commit()
         loader.load(workspace.scratch)
+        if tower:
+            tower_loader.load(workspace.scratch)
         if head:
             head.load(workspace.scratch)
         yield Driver(workspace)

@@ -1,17 +1,12 @@
 """Charts give the positions that transformers does, and with features they give its logits."""
 
-import functools
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration
 from transformers.initialization import no_init_weights
 
-from ninfer.backend.memory import BF16
-from ninfer.backend.operands import CHARTED, Batch
-from ninfer.engine import workspace
+from ninfer.backend.operands import CHARTED
 from ninfer.errors import ModelError
 from ninfer.models import dflash, mtp
 from ninfer.models.config import Config
@@ -26,10 +21,7 @@ from .published import publish
 from .test_logits import QWEN3_5, assert_rows_agree
 from .towers import (
     SMALL_TOWER,
-    features_of,
-    loaded_tower,
     patches_of,
-    poisoned,
     publish_tower,
     random_pixels,
     random_tower,
@@ -120,18 +112,15 @@ def published(tmp_path_factory):
 
 @prompts
 @torch.no_grad()
-def test_logits_agree_through_chunks_decoding_and_verifying(published, backend, parts, monkeypatch):
+def test_logits_agree_through_chunks_decoding_and_verifying(published, backend, parts):
     (decoder, tower_folder, oracles), (tokens, pictures) = published, laid_out(parts)
-    with loaded_tower(backend, tower_folder) as tower:
-        values = np.concatenate([features_of(tower, pixels) for pixels in media_of(parts)])
     entries, lag = chart_of(pictures)
-
-    with driving(backend, decoder, width=3, token_count=500) as driver:
-        space = driver.workspace
-        features = poisoned(space.device, values.shape, BF16)
-        space.lanes = replace(space.lanes, charts=poisoned(space.device, space.lanes.histories.shape, CHARTED))
-        monkeypatch.setattr(workspace, "Batch", functools.partial(Batch, features=features))
-        features.upload(values)
+    with driving(backend, decoder, width=3, token_count=500, tower=tower_folder) as driver:
+        space, row = driver.workspace, 0
+        for pixels in media_of(parts):
+            _programs = space.encoder.run(pixels, row)
+            space.device.synchronize()
+            row += pixels[:, 0, ::32, ::32, 0].size
         space.lanes.charts[0][: len(entries)].upload(entries)
         driver.admit(0, tokens)
         driver.change_lane(0, charted=len(entries), lag=lag)
