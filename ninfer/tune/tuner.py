@@ -135,7 +135,8 @@ class Tuner:
         measure: Callable[[], list[Run]]
         if sweep.work == "decode":
             seconds = min(max(allowance.left / sweep.most_visits / _VISIT_IN_RUNS, _SHORTEST_RUN), _LONGEST_RUN)
-            measure = lambda: [rig.decode(seconds, deadline)]  # noqa: E731
+            measure = partial(self._decode, seconds, deadline)
+            measure()  # or else the first value would pay for a cold cache and a card that was idle
         elif sweep.work == "request":
             prompt = min(_PROMPT, max(longest - _REPLY, 1))
             measure = partial(self._requests, prompt, min(_REPLY, longest + 1 - prompt), deadline)
@@ -149,6 +150,9 @@ class Tuner:
             return measure()
 
         sweep.run(visit, allowance)
+
+    def _decode(self, seconds: float, deadline: Deadline) -> list[Run]:
+        return [self._rig.decode(seconds, deadline)]
 
     def _requests(self, prompt: int, reply: int, deadline: Deadline) -> list[Run]:
         """Two, since each visit costs a load. A verdict still takes a second visit."""

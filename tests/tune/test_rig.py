@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ninfer.backend.device import Device
+from ninfer.engine.benchmark import plan_only
 from ninfer.engine.options import EngineOptions
 from ninfer.engine.request import TokenRequest
 from ninfer.tune import machine
@@ -17,7 +18,7 @@ from tests.engine.serving import generate
 PATIENT = Deadline(1e6)
 
 
-@pytest.fixture(params=[None, 3 << 19], ids=["memory", "disk"])
+@pytest.fixture(params=["memory", "disk"])
 def loaded(request, backend, tmp_path):
     options = EngineOptions(
         device=backend,
@@ -28,12 +29,14 @@ def loaded(request, backend, tmp_path):
         max_concurrency=2,
         prefill_chunk=640,
         expert_cache=0,
-        host_expert_capacity=request.param,
         expert_folder=tmp_path,
         host_expert_share=0,
     )
-    with closing(Rig(open_source("random:tiny-moe"), options)) as rig:
-        assert bool(rig.core.plan.experts.store.folder) == bool(request.param)
+    source = open_source("random:tiny-moe")
+    if request.param == "disk":
+        options = replace(options, host_expert_capacity=plan_only(source, options).experts.store.least_host_bytes)
+    with closing(Rig(source, options)) as rig:
+        assert bool(rig.core.plan.experts.store.folder) == (request.param == "disk")
         yield rig, options
 
 
@@ -53,7 +56,7 @@ def test_the_share_changes_without_a_load_and_the_totals_go_on(loaded):
     assert (totals := core.expert_stats()).misses == totals.lookups
 
 
-@pytest.mark.parametrize("loaded", [None], indirect=True)
+@pytest.mark.parametrize("loaded", ["memory"], indirect=True)
 def test_each_chunk_of_the_new_size_streams_every_expert(loaded):
     rig, options = loaded
     whole = rig.core.plan.experts.store.host_bytes
@@ -62,7 +65,7 @@ def test_each_chunk_of_the_new_size_streams_every_expert(loaded):
         assert rig.request(640, 1, PATIENT).experts.streamed_bytes == passes * whole
 
 
-@pytest.mark.parametrize("loaded", [None], indirect=True)
+@pytest.mark.parametrize("loaded", ["memory"], indirect=True)
 def test_the_deadline_ends_a_trial_and_frees_its_lanes(loaded):
     rig, _ = loaded
     ticks = iter(range(1000))
