@@ -128,6 +128,12 @@ EXPERTS = Group("expert offload", (
            "0 to 1: the misses that the CPU computes", default="auto"),
 ))
 
+NGRAMS = Group("n-gram table", (
+    Option("--ngram-residency", "ngrams.residency", choice(CHOICES["ngram_residency"]),
+           "mapped keeps Flash-Next's table in host memory, stream on disk", default="auto"),
+    Option("--ngram-cache", "ngrams.cache", _SIZE_OR_AUTO, "host memory for the rows of one on disk", default="auto"),
+))
+
 TOWER = Group("images and video", (
     Option("--vision", "model.", SWITCH, "load the vision tower"),
 ))
@@ -257,7 +263,7 @@ SERVER = Group("server", (
 
 # fmt: on
 
-_LOADING = (WEIGHTS, CONTEXT, CAPACITY, ENGINE, SPECULATION, REUSE, EXPERTS, TOWER, IDLE)
+_LOADING = (WEIGHTS, CONTEXT, CAPACITY, ENGINE, SPECULATION, REUSE, EXPERTS, NGRAMS, TOWER, IDLE)
 CHAT = (GENERAL, PROMPT, CONSTRAINT, GENERATION, _replies("cli."), SAMPLING, *_LOADING, MEDIA)
 SERVE = (GENERAL, SERVER, *_LOADING, MEDIA, MEDIA_ACCESS, GENERATION, _replies("server."), SAMPLING)
 BENCH = (GENERAL, *_LOADING, _UNUSED_MEDIA)

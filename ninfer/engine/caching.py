@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable
 from copy import deepcopy
 
-from ..backend.control_groups import ControlGroups
 from ..cache.disk import DiskStore
 from ..cache.host import HostBlocks
 from ..cache.mover import Mover
@@ -16,8 +15,6 @@ from ..cache.prefixes import PrefixCache, Sizes
 from ..cache.spans import DeviceBlocks
 from ..cache.stats import CacheStats
 from ..cache.tree import Tier
-from ..errors import RequestError
-from ..sizes import size_text
 from ..weights.source import Source
 from .options import EngineOptions
 from .plan import Plan, report_line
@@ -29,7 +26,6 @@ from .workspace import Workspace
 log = logging.getLogger("ninfer")
 
 _STATE_VERSION = 1  # to be raised by any change to what the bytes of a page or of a slot mean
-_USUAL_HOST_BYTES, _USUAL_HOST_STATES = 8 << 30, 8
 
 
 class Caching:
@@ -45,7 +41,7 @@ class Caching:
         limits = workspace.limits
         blocks = DeviceBlocks(workspace.pages.memory, workspace.slots.memory, workspace.settled_parts)
         self._block_bytes, stride = blocks.block_bytes, HostBlocks.stride(blocks.block_bytes)
-        host_blocks = _host_bytes(options, plan, workspace) // stride
+        host_blocks = plan.host_cache // stride
         if host_blocks:
             log.info("%s", report_line("host", host_blocks * stride, "for checkpoints, taken as it fills"))
         self._store = store = None
@@ -81,21 +77,6 @@ def _interval(options: EngineOptions, plan: Plan) -> int:
     """A checkpoint ends a chunk, and each chunk moves every absent expert. So the default yields to a longer chunk."""
     is_default = options.checkpoint_interval == EngineOptions.checkpoint_interval
     return max(options.checkpoint_interval, plan.limits.chunk if plan.experts and is_default else 0)
-
-
-def _host_bytes(options: EngineOptions, plan: Plan, workspace: Workspace) -> int:
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    memory, _ = ControlGroups().limit_memory(installed, installed)
-    if (asked := options.host_cache_capacity) is not None:
-        if asked > memory:
-            message = f"--host-cache-capacity {size_text(asked)} exceeds this machine's {size_text(memory)} of memory"
-            raise RequestError(message, "host_cache_capacity")
-        return asked
-    if not workspace.device.is_gpu:  # its pool is host memory already
-        return 0
-    if plan.experts and plan.experts.store:
-        memory = max(memory - plan.experts.store.host_bytes, 0)
-    return min(_USUAL_HOST_BYTES + _USUAL_HOST_STATES * workspace.slots.block_bytes, memory // 4)
 
 
 def _identity(source: Source, options: EngineOptions, workspace: Workspace) -> bytes:

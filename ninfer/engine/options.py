@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from ..backend.device import CudaSync
 from ..backend.operands import MAX_WIDTH
 from ..errors import RequestError
+from ..ngrams.table_plan import Residency
 
 Spec = Literal["auto", "none", "mtp", "dflash", "dflash2", "ngram"]
 WeightFormat = Literal["nvfp4", "fp8", "int4", "int8"]
@@ -30,6 +31,7 @@ CHOICES = {
     "kv_dtype": get_args(KvDtype),
     "linear_state_dtype": get_args(StateDtype),
     "cuda_sync": get_args(CudaSync),
+    "ngram_residency": get_args(Residency),
 }
 _LEAST = {
     "max_context": 1,
@@ -45,6 +47,7 @@ _LEAST = {
     "disk_cache_capacity": 1,
     "expert_cache": 0,
     "host_expert_capacity": 0,
+    "ngram_cache": 0,
 }
 
 
@@ -91,6 +94,8 @@ class EngineOptions:
     host_expert_capacity: int | None = None  # all of them
     expert_folder: str | os.PathLike[str] | None = None  # for the rest
     host_expert_share: float | None = None  # of the misses, which the CPU computes; as measured
+    ngram_residency: Residency = "auto"  # of an n-gram table: host memory if enough is left, and otherwise the disk
+    ngram_cache: int | None = None  # host memory for the rows of a table on disk
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -115,6 +120,8 @@ class EngineOptions:
             raise RequestError(message, "host_expert_share")
         if self.expert_folder is not None and not os.fspath(self.expert_folder):
             raise RequestError("--expert-folder must name a directory", "expert_folder")
+        if self.ngram_cache is not None and self.ngram_residency == "mapped":
+            raise RequestError("--ngram-cache contradicts --ngram-residency mapped", "ngram_cache")
         if self.kv_capacity is not None and self.context_capacity is not None:
             raise RequestError("give either --kv-capacity or --context-capacity, not both", "context_capacity")
         if self.disk_cache is not None and not self.prefix_reuse:

@@ -9,6 +9,8 @@ from ..cache.pool import pages_for
 from ..errors import DeviceError, RequestError
 from ..models.decoder import Decoder
 from ..models.vision import Tower
+from ..ngrams.table_plan import TablePlan
+from ..offload.store_plan import StorePlan
 from ..sizes import size_text
 from ..weights.loader import Loader
 from .encoder import reserve_features
@@ -26,6 +28,8 @@ _CPU_CHUNKS = (512, 256, 128)
 # Each chunk moves every absent expert, which takes as long as computing thousands of rows.
 _OFFLOADED_GPU_CHUNKS = (16384, *_MIXTURE_GPU_CHUNKS)
 _OFFLOADED_CPU_CHUNKS = (2048, 1024, *_CPU_CHUNKS)
+_LONG_PASS_BYTES = 32 << 30  # of absent experts, which take about a second on the link. More earn a doubled chunk
+_DOUBLING_SHARE = 3 / 4  # of the pool's spare memory, the most that this may cost
 _SHORTEST_AUTOMATIC_CONTEXT = 4096
 _LARGEST_CUDA_CONTEXT = 768 << 20
 _DRIVER_GROWTH = 256 << 20  # for graphs, and for kernels, which are loaded on first use
@@ -54,11 +58,29 @@ class Plan:
     experts: ExpertPlan | None = None  # if they are offloaded; `weights` then leaves them out
     optics: Optics | None = None  # with a vision tower, which is among the `weights` and works in the `buffers`
     features: int = 0  # its pool in host memory, which `total` leaves out
+    # The rest are on the host too, and are planned last.
+    ngrams: TablePlan | None = None
+    staging: int = 0  # for what the host hands to running steps
+    host_cache: int = 0  # the most that the prefix cache's host tier takes
 
     @property
     def total(self) -> int:
         experts = self.experts.device_bytes if self.experts else 0
         return self.weights + experts + self.kv + self.state + self.checkpoints + self.buffers
+
+    @property
+    def host_total(self) -> int:
+        homes = sum(home.host_bytes for home in self._homes)
+        return self.host_weights + self.features + self.staging + self.host_cache + homes
+
+    @property
+    def disk_total(self) -> int:
+        """Without the checkpoint, or any disk tier of the prefix cache."""
+        return sum(home.disk_bytes for home in self._homes)
+
+    @property
+    def _homes(self) -> list[StorePlan | TablePlan]:
+        return [home for home in (self.experts and self.experts.store, self.ngrams) if home]
 
     def describe(self) -> list[str]:
         limits = self.limits
@@ -68,6 +90,7 @@ class Plan:
         rows = [
             ("weights", self.weights, formats),
             *(self.experts.rows() if self.experts else ()),
+            *(self.ngrams.rows() if self.ngrams else ()),
             ("KV cache", self.kv, f"{limits.pages * PAGE_TOKENS:,} tokens, at most {limits.context:,} a request"),
             ("state", self.state, f"{limits.lanes} lane{'s' * (limits.lanes > 1)}"),
             *[("reuse", self.checkpoints, "for checkpoints, which also fill the idle KV cache")] * self.reuses,
@@ -76,6 +99,11 @@ class Plan:
         if optics := self.optics:
             tokens = f"{optics.pool_tokens:,} tokens of media, at most {optics.picture_tokens:,} a picture"
             rows.append(("vision", self.features, f"in host memory, for {tokens}"))
+        if self._homes:
+            disk = f"{size_text(self.disk_total)} of disk" if self.disk_total else "no disk space"
+            rows.append(
+                ("in all", self.total, f"on the device, {size_text(self.host_total)} of host memory, and {disk}")
+            )
         return [*(report_line(*row) for row in rows), f"  drafts   {self.drafts}"]
 
 
@@ -108,19 +136,22 @@ def plan_memory(
     automatic = _automatic_chunks(model, loader)
     is_context_free = not (options.max_context or options.kv_capacity or options.context_capacity)
 
-    for chunk in [options.prefill_chunk] if options.prefill_chunk else automatic:
+    def attempt(chunk: int) -> tuple[Workspace, int]:
+        """The least that has such chunks, and the bytes that it leaves."""
         chunk = min(chunk, most_pages * PAGE_TOKENS)
         shared_chunk = min(chunk, automatic[0] // (2 if loader.offloads else 4))
+        pages, blocks = fewest_pages, fewest_blocks
         if loader.offloads and is_context_free:  # a chunk that no prompt can fill would only take the context's room
-            shortest = min(context, max(chunk, _SHORTEST_AUTOMATIC_CONTEXT))
-            fewest_pages = fewest_blocks = pages_for(shortest + overhang)
-        limits = Limits(options.max_concurrency, context, fewest_pages, chunk, shared_chunk, strategy.kinds)
-        limits = replace(limits, cache_blocks=fewest_blocks - fewest_pages)
+            pages = blocks = pages_for(min(context, max(chunk, _SHORTEST_AUTOMATIC_CONTEXT)) + overhang)
+        limits = Limits(options.max_concurrency, context, pages, chunk, shared_chunk, strategy.kinds, blocks - pages)
         offload = lay_out_offload(device, model, limits, options) if loader.offloads else None
         least = Workspace(device, model, limits, token_count, speculation, offload, tower)
         graphs = sum(shape.width > 1 for shape in decode_shapes(limits)) if device.is_gpu else 0
-        spare = usable - weights - least.arena.nbytes - graphs * _GRAPH_BYTES
-        spare -= offload.layout.arena.nbytes if offload else 0
+        experts = offload.layout.arena.nbytes if offload else 0
+        return least, usable - weights - least.arena.nbytes - graphs * _GRAPH_BYTES - experts
+
+    for chunk in [options.prefill_chunk] if options.prefill_chunk else automatic:
+        least, spare = attempt(chunk)
         if spare >= 0:
             break
     else:
@@ -130,13 +161,20 @@ def plan_memory(
             f"try {', '.join(_remedies(model, loader, options))}"
         )
 
+    offload = least.offload
     for_pool = left_for_pool(device, offload.layout, options, spare) if offload else spare
-    blocks = fewest_blocks + (0 if options.context_capacity else for_pool // max(block_bytes, 1))
+    is_longest = not options.prefill_chunk and least.limits.chunk == _OFFLOADED_GPU_CHUNKS[0]
+    if offload and is_longest and offload.layout.experts * offload.layout.slot_bytes - spare > _LONG_PASS_BYTES:
+        longer, left = attempt(2 * least.limits.chunk)
+        if spare - left <= for_pool * _DOUBLING_SHARE:  # the pool pays, so that the expert cache loses nothing
+            least, offload, spare, for_pool = longer, longer.offload, left, for_pool - (spare - left)
+    limits = least.limits
+    blocks = limits.blocks + (0 if options.context_capacity else for_pool // max(block_bytes, 1))
     pages, cache_blocks = min(most_pages, blocks), 0
     if reuses:
         checkpoint_blocks = 1 + -(-sum(size for _, size in layout.settled_parts) // block_bytes)
         # Lanes pause when their pages run out, and the one that does needs room for its checkpoint just then.
-        one_context = max(fewest_pages, pages_for(context + overhang))
+        one_context = max(limits.pages, pages_for(context + overhang))
         pages = min(pages, max(one_context, blocks - checkpoint_blocks))
         cache_blocks = blocks - pages
         if options.context_capacity is None:

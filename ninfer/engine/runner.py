@@ -110,11 +110,11 @@ class Runner:
             self._settling.run()
 
     def is_sound(self, slot: int) -> bool:
-        """Whether the slot's state will be right once the queued steps have run. With offload, it waits for them."""
-        if not self._offload:
+        """Whether the slot's state will be right once the queued steps have run. It may have to wait for them."""
+        if not self._workspace.can_lose:
             return True
         self._workspace.device.synchronize()
-        return not self._offload.loss(slot)
+        return not self._workspace.loss(slot)
 
     def collect(self) -> tuple[Step, list[Draw], float]:
         """Waits for the oldest step, and returns it with its draws and, if steps are timed, its seconds.
@@ -126,11 +126,10 @@ class Runner:
         if step.encoding:
             self._encodings.popleft()
         self.guidance.check()
-        if self._offload:
-            self._offload.check()
-            for lane in step.draws:
-                if loss := self._offload.loss(lane.slot):
-                    lane.job.fail(loss)
+        self._workspace.check()
+        for lane in step.draws:
+            if loss := self._workspace.loss(lane.slot):
+                lane.job.fail(loss)
         self._idle_events.append((start, end))
         draws = [self._read_draw(lane, wide=step.kind.width > 1) for lane in step.draws]
         if self._workspace.speculation.head:
@@ -168,6 +167,8 @@ class Runner:
             self._workspace.lanes.charts[slot][positions].upload(job.pictures.chart.entries[positions])
         if step.spans != self._spans:
             self._upload_spans(step.spans)
+        if ngrams := self._workspace.ngrams:
+            ngrams.expect(step.spans, step.kind.width if step.decode else 0)
         self.guidance.before_launch(step)
 
     def _program_for(self, step: Step) -> Program:
@@ -185,7 +186,10 @@ class Runner:
         if self._offload:
             self._offload.admit(slot)
         output = np.array(job.output, np.int32)  # a job that was paused has some
-        lanes.histories[slot][: job.length].upload(np.concatenate([job.prompt, output]))
+        history = np.concatenate([job.prompt, output])
+        lanes.histories[slot][: job.length].upload(history)
+        if ngrams := self._workspace.ngrams:
+            ngrams.admit(slot, history, start)
         if head := self._workspace.speculation.head:
             first = max(min(start, len(job.prompt)) - _SHORTLIST_HISTORY, 0)
             head.include(job.prompt[first:], self._workspace.scratch)

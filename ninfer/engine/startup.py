@@ -19,7 +19,8 @@ from ..models.vision_config import VisionConfig
 from ..weights.loader import Loader, Tables
 from ..weights.scheme import Scheme
 from ..weights.source import Source
-from .offloading import is_offload_asked_for, plan_homes
+from .hosting import plan_host
+from .offloading import is_offload_asked_for
 from .options import EngineOptions
 from .plan import Plan, plan_memory
 from .speculation import NO_DRAFTS, open_drafter, with_copies_alone, with_drafter
@@ -76,6 +77,8 @@ def load_model(
                 log.info("  %-8s %.1f GB/s from host memory", "link", speed / 1e9)
         else:
             loader.load(workspace.scratch)
+        if workspace.ngrams and plan.ngrams:  # after the experts, which gain more from what may be pinned
+            workspace.ngrams.open(plan.ngrams)
         if head := workspace.speculation.head:
             head.load(workspace.scratch)
     except BaseException:
@@ -114,6 +117,8 @@ def _plan_model(
                 device, source, replace(options, expert_cache=None, host_expert_capacity=None), token_count
             )
         residences = [each for each in residences if not each.offloads]
+    if not model.ngrams and (options.ngram_residency != "auto" or options.ngram_cache is not None):
+        log.warning("%s has no n-gram table, so the options for that are ignored", source.name)
     if model.embedding is model.head:  # which stays on the device
         residences = list(dict.fromkeys(each._replace(host_embedding=False) for each in residences))
     token_count = min(token_count or model.head.outputs, model.head.outputs)
@@ -137,11 +142,7 @@ def _plan_model(
     if not has_best:
         left_out = f"the {best.speculation.drafter.kind} drafter" if best.speculation.drafter else "copy drafts"
         log.warning("There is too little memory for %s; running without", left_out)
-    if plan.experts and workspace.offload:
-        reserved = plan.host_weights + plan.features + (0 if device.is_gpu else plan.total)
-        store = plan_homes(workspace.offload.layout, options, reserved)
-        plan = replace(plan, experts=replace(plan.experts, store=store))
-    return plan, workspace, loader
+    return plan_host(plan, workspace, options), workspace, loader
 
 
 def _residences(options: EngineOptions) -> list[_Residence]:

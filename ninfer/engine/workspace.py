@@ -12,6 +12,7 @@ from ..backend.operands import CHARTED, LANE, ODDS, OUTPUT_RING, ROUND, ROW, SEQ
 from ..backend.program import Program
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
+from ..errors import DeviceError
 from ..models.decoder import Decoder
 from ..models.drafter import Drafting, Room, Stateful
 from ..models.layers import State
@@ -23,6 +24,7 @@ from ..models.speculation import (
     Speculation,
 )
 from ..models.vision import Tower
+from ..ngrams.provider import TableProvider
 from ..offload.offload import Offload
 from ..weights.loader import STAGING_BYTES
 from .encoder import Encoder, least_scratch_bytes, reserve_features
@@ -104,6 +106,8 @@ class Workspace:
         )
         self._features = reserve_features(tower, self._mapped) if tower else None
 
+        layer = model.ngrams
+        self.ngrams = TableProvider(arena, layer.table, layer.hashing, self.lanes.histories, rows) if layer else None
         self.tally: ExpertTally | None = None  # while a benchmark counts experts
         self.drafting: Drafting | None = None
         if drafter:
@@ -128,8 +132,26 @@ class Workspace:
 
     def close(self) -> None:
         """Must come before the device's, which frees the memory."""
+        if self.ngrams:
+            self.ngrams.abort()  # closing either waits for the queue, where a step may be waiting for the other
         if self.offload:
             self.offload.close()
+        if self.ngrams:
+            self.ngrams.close()
+
+    @property
+    def can_lose(self) -> bool:
+        """Whether a step may lack weights that it needs, because they are read from disk."""
+        return bool(self.offload or (self.ngrams and self.ngrams.can_lose))
+
+    def check(self) -> None:
+        """For after each step. Raises if the device has given up waiting for weights."""
+        for supplier in filter(None, (self.offload, self.ngrams)):
+            supplier.check()
+
+    def loss(self, slot: int) -> DeviceError | None:
+        """If a step that has run gave the slot's sequence a wrong result, why."""
+        return (self.offload and self.offload.loss(slot)) or (self.ngrams and self.ngrams.loss(slot))
 
     def record(self, shape: Shape, uses: Tensor | None = None) -> Program:
         """`uses` is as in `Decoder.record`."""
@@ -141,7 +163,7 @@ class Workspace:
         drafting = self.drafting
         batch = self._open(program, shape)
         tap = drafting.tap if drafting else None
-        logits = self.model.record(program, batch, self.activations, self._states, tap, uses, locate)
+        logits = self.model.record(program, batch, self.activations, self._states, tap, uses, locate, self.ngrams)
         if shape.width:
             ops.wait(program, self.signal, MASK_TIMEOUT_SECONDS, self.masks.enabled)
         ops.mask(program, batch, logits, self.masks, self.lanes.counts.shape[1])

@@ -97,8 +97,9 @@ class Fetcher:
     def close(self) -> None:
         """Ends every wait of the device's. It does not wait long for a disk that is stuck."""
         with self._lock:
-            if not self._is_closed:
-                self._signal["aborted"] = 1
+            if self._is_closed:
+                return
+            self._signal["aborted"] = 1
             self._is_closed = True
         self._orders.put(None)
         self._thread.join(_CLOSING_SECONDS)

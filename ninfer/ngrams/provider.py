@@ -86,10 +86,14 @@ class TableProvider:
             self.records = UnpinnedRecords(memory)
         with self._device.nearby():  # which the thread inherits
             self._fetcher = Fetcher(self._exchange, self.records, self._hashing)
-        self._closing.callback(self._fetcher.close)
+
+    def abort(self) -> None:
+        """Steps that are still queued lose their rows, and so wait for none."""
+        if self._fetcher:
+            self._fetcher.close()
 
     def close(self) -> None:
-        """Steps that are still queued lose their rows."""
+        self.abort()
         self._closing.close()
 
     def _pin(self, memory: NDArray[np.uint8]) -> bool:

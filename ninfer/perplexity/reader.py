@@ -43,27 +43,30 @@ class Reader:
             if (skipped := max(0, window.first_scored - 1 - first)) < rows:
                 normed = workspace.activations.residual.normed[skipped:rows]
                 hidden = Hidden(normed.values.download(), normed.squares.download())
-                self._check_experts()
+                self._check_weights()
                 if not all(np.isfinite(part).all() for part in hidden):  # or the clamped logits would look uniform
                     raise ModelError(NOT_FINITE)
                 yield hidden, tokens[first + skipped + 1 : first + rows + 1]
 
-    def _check_experts(self) -> None:
-        if offload := self._workspace.offload:
-            offload.check()
-            if loss := offload.loss(0):
-                raise loss
+    def _check_weights(self) -> None:
+        self._workspace.check()
+        if loss := self._workspace.loss(0):
+            raise loss
 
     def _admit(self, tokens: NDArray[np.int32]) -> None:
         lanes, lane = self._workspace.lanes, np.zeros((), LANE)
         lane["known"] = lane["limit"] = len(tokens)  # so nothing is drawn
         lanes.lanes[0].upload(lane)
         lanes.histories[0][: len(tokens)].upload(tokens)
+        if ngrams := self._workspace.ngrams:
+            ngrams.admit(0, tokens, 0)
 
     def _prefill(self, rows: int) -> None:
         sequence = np.zeros(1, SEQUENCE)
         sequence["rows"] = rows
         self._workspace.sequences.upload(sequence)
+        if ngrams := self._workspace.ngrams:
+            ngrams.expect([(0, rows)], 0)
         self._program(prefill_shape(self._workspace.limits, rows, 1)).run()
 
     def _finished(self, shape: Shape) -> Program:
