@@ -6,6 +6,7 @@
 
 #include "kernels.h"
 #include "minifloats.h"
+#include "residual.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 namespace {
@@ -40,14 +41,14 @@ class NgramStream {
     const NinferBf16* projected = op_.projected + index_ * op_.projected_stride;
     convert(projected + column_, width_, key);
     rms_normalise(key, op_.key_norm + column_, width_, op_.eps);
-    rms_normalise(values_, op_.query_norm + column_, width_, op_.eps, query);
+    write_whole_norm(values_, op_.query_norm + column_, width_, op_.eps, query);
     const float match = dot(key, query, width_) / std::sqrt(float(width_));
     const Floats gate = sigmoid(splat(((match > 0) - (match < 0)) * std::sqrt(std::max(std::abs(match), 1e-6f))));
     for (int i = 0; i < width_; i += kLanes) {
       store(gated + i, load(projected + channels_ + i) * gate);
       store(values_ + i, load(values_ + i) + load(gated + i));
     }
-    rms_normalise(gated, op_.conv_norm + column_, width_, op_.eps, input_);
+    write_whole_norm(gated, op_.conv_norm + column_, width_, op_.eps, input_);
   }
 
   void add_convolution() const {

@@ -1,4 +1,4 @@
-// The two halves of RMSNorm. See NinferNormed.
+// RMSNorm of a residual: in two halves, as in NinferNormed, or whole.
 #pragma once
 
 #include <algorithm>
@@ -24,6 +24,11 @@ inline float norm_factor(const float* squares, int64_t row, int width, float eps
   if (!squares) return 1.f;
   const int spans = squares_per_row(width);
   return 1.f / std::sqrt(std::accumulate(squares + row * spans, squares + (row + 1) * spans, 0.f) / width + eps);
+}
+
+void write_whole_norm(const float* values, const float* weight, int width, float eps, auto* out) {
+  const float factor = 1.f / std::sqrt(dot(values, values, width) / width + eps);
+  for (int i = 0; i < width; i += kLanes) store(out + i, load(values + i) * factor * load(weight + i));
 }
 
 }  // namespace ninfer::cpu::NINFER_ISA

@@ -149,13 +149,9 @@ inline Floats exp(Floats x) {
 inline Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
 inline Floats silu(Floats x) { return x * sigmoid(x); }
 
-void rms_normalise(const float* values, const float* weight, int count, float eps, auto* out) {
-  const float factor = 1.f / std::sqrt(dot(values, values, count) / count + eps);
-  for (int i = 0; i < count; i += kLanes) store(out + i, load(values + i) * factor * load(weight + i));
-}
-
 inline void rms_normalise(float* values, const float* weight, int count, float eps) {
-  rms_normalise(values, weight, count, eps, values);
+  const float factor = 1.f / std::sqrt(dot(values, values, count) / count + eps);
+  for (int i = 0; i < count; i += kLanes) store(values + i, load(values + i) * factor * load(weight + i));
 }
 
 }  // namespace ninfer::cpu::NINFER_ISA

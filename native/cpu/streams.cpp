@@ -2,6 +2,7 @@
 //
 // Mapping:  a thread injects into one stream of one row. A mix is a matmul between two passes over the rows.
 #include "kernels.h"
+#include "residual.h"
 
 namespace ninfer::cpu::NINFER_ISA {
 namespace {
@@ -45,7 +46,7 @@ void run(const NinferInject& op, Context context) {
         store(values + i, load(values + i) + factor * load(op.y + row * width + i));
     }
     if (op.norm_weight) {
-      rms_normalise(values, op.norm_weight + stream * width, width, op.eps, op.streams.normed + index * width);
+      write_whole_norm(values, op.norm_weight + stream * width, width, op.eps, op.streams.normed + index * width);
     }
   });
 }
