@@ -141,17 +141,21 @@ class Workspace:
 
     @property
     def can_lose(self) -> bool:
-        """Whether a step may lack weights that it needs, because they are read from disk."""
+        """Whether a step may lack weights that it needs, because the host hands them over."""
         return bool(self.offload or (self.ngrams and self.ngrams.can_lose))
 
     def check(self) -> None:
         """For after each step. Raises if the device has given up waiting for weights."""
-        for supplier in filter(None, (self.offload, self.ngrams)):
-            supplier.check()
+        if self.offload:
+            self.offload.check()
+        if self.ngrams:
+            self.ngrams.check()
 
     def loss(self, slot: int) -> DeviceError | None:
         """If a step that has run gave the slot's sequence a wrong result, why."""
-        return (self.offload and self.offload.loss(slot)) or (self.ngrams and self.ngrams.loss(slot))
+        if self.offload and (loss := self.offload.loss(slot)):
+            return loss
+        return self.ngrams.loss(slot) if self.ngrams else None
 
     def record(self, shape: Shape, uses: Tensor | None = None) -> Program:
         """`uses` is as in `Decoder.record`."""

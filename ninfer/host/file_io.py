@@ -60,13 +60,11 @@ class FileIO:
         if shares <= 1:
             self._try_blocks(files, offsets, blocks, moved)
         else:
-            parts = (slice(*ends) for ends in pairwise(count * share // shares for share in range(shares + 1)))
             tries = []
             with suppress(RuntimeError):  # closed, which leaves them to the second try
-                for part in parts:
-                    tries.append(
-                        self._pool.submit(self._try_blocks, *(a[part] for a in (files, offsets, blocks, moved)))
-                    )
+                for first, stop in pairwise(count * share // shares for share in range(shares + 1)):
+                    part = files[first:stop], offsets[first:stop], blocks[first:stop], moved[first:stop]
+                    tries.append(self._pool.submit(self._try_blocks, *part))
             wait(tries)
             for each in tries:
                 each.result()

@@ -28,6 +28,7 @@ log = logging.getLogger("ninfer")
 _SHORTEST_POLL, _LONGEST_POLL = 1e-5, 2e-3  # seconds
 _POLL_SHARE = 1 / 128  # of the time that it has waited, so a step is late by no more than that
 _CLOSING_SECONDS = 1.0
+_SECONDS_BETWEEN_WARNINGS = 600.0
 
 
 class Exchange(NamedTuple):
@@ -77,14 +78,14 @@ class Fetcher:
         self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._ahead: deque[Stay] = deque()
         self._buffer = np.empty((MOST_GATHERED, self._staged.shape[1]), np.uint8)
-        self._is_failing = False
+        self._quiet_until = 0.0
         self._lock = threading.Lock()  # is held to touch mapped memory, which may be freed once this is closed
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="ninfer-ngrams", daemon=True)
         self._thread.start()
 
     @property
-    def has_timed_out(self) -> bool:
+    def was_given_up_on(self) -> bool:
         return bool(self._signal["failed"].item())
 
     def order(self, order: Order) -> None:
@@ -146,10 +147,8 @@ class Fetcher:
         for first in range(0, len(real), MOST_GATHERED):
             places = real[first : first + MOST_GATHERED]
             records = self._buffer[: len(places)]
-            failure = self._records.get(entries[places], records)
-            if failure:
+            if failure := self._records.get(entries[places], records):
                 self._blame(order, places, failure)
-            self._is_failing = failure is not None
             with self._lock:
                 if self._is_closed:
                     return False
@@ -163,7 +162,8 @@ class Fetcher:
         return True
 
     def _blame(self, order: Order, places: NDArray[np.intp], failure: Failure) -> None:
-        if not self._is_failing:
+        if (now := time.monotonic()) >= self._quiet_until:
+            self._quiet_until = now + _SECONDS_BETWEEN_WARNINGS
             log.warning("Cannot read from the n-gram table: %s", failure.error.strerror)
         rows, first = places[failure.lost] // self._hashing.heads, 0
         for stay, count, _ in order.spans:

@@ -18,4 +18,4 @@ def entries_of(tokens: NDArray[np.int32], first: int, stop: int, hashing: NgramH
     hashes = np.where(
         np.arange(hashing.heads) < hashing.heads // 2, pairs[:, None], (pairs ^ earlier * of_earlier)[:, None]
     )
-    return hashes % hashing.sizes + hashing.offsets
+    return np.asarray(hashes % hashing.sizes + hashing.offsets, np.int64)

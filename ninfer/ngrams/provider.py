@@ -65,7 +65,7 @@ class TableProvider:
 
     @property
     def can_lose(self) -> bool:
-        return isinstance(self.records, DiskRecords)
+        return self._fetcher is not None
 
     # ---- Starting and ending ----
 
@@ -146,7 +146,7 @@ class TableProvider:
 
     def expect(self, spans: Sequence[tuple[int, int]], width: int) -> None:
         """Says whose rows the next program has: their slots and counts, with a width as in Batch."""
-        if not (self._fetcher and self.records and self.can_lose):
+        if not (self._fetcher and self.records):
             return
         if width:
             self._spans = [Span(self._stays[slot], width, 0) for slot, _ in spans]
@@ -162,16 +162,19 @@ class TableProvider:
 
     def check(self) -> None:
         """For after each step. Raises if the device has given up on the host."""
-        if self._fetcher and self._fetcher.has_timed_out:
-            cause = self._fetcher.failure
-            waited = f"the device waited more than {TIMEOUT_SECONDS:g} s for rows of the n-gram table"
-            raise DeviceError(f"rows of the n-gram table cannot be fetched: {cause}" if cause else waited)
+        if error := self._breakdown():
+            raise error
 
     def loss(self, slot: int) -> DeviceError | None:
         """If a step that has run gave the slot's sequence a wrong result, why."""
-        if not (stay := self._stays.get(slot)) or not stay.error:
+        if (stay := self._stays.get(slot)) and stay.error:
+            row = "a row of the n-gram table that the request needs"
+            return DeviceError(f"{row} could not be read from the disk: {stay.error.strerror or stay.error}")
+        return self._breakdown()
+
+    def _breakdown(self) -> DeviceError | None:
+        if not (self._fetcher and self._fetcher.was_given_up_on):
             return None
-        reason = stay.error.strerror or stay.error
-        return DeviceError(
-            f"a row of the n-gram table that the request needs could not be read from the disk: {reason}"
-        )
+        if cause := self._fetcher.failure:
+            return DeviceError(f"rows of the n-gram table cannot be fetched: {cause}")
+        return DeviceError(f"the device waited more than {TIMEOUT_SECONDS:g} s for rows of the n-gram table")

@@ -154,8 +154,8 @@ def _runs_at(memory: NDArray[np.uint8], starts: NDArray[np.int64], nbytes: int) 
 def _unread_before(places: NDArray[np.int64], moved: NDArray[np.int32]) -> NDArray[np.int64]:
     """How many of the blocks' bytes before each place did not arrive."""
     blocks, within = np.divmod(places, BLOCK)
-    unread: NDArray[np.int64] = np.append(0, np.cumsum(BLOCK - moved))[blocks]
-    return unread + np.maximum(within - np.append(moved, 0)[blocks], 0)
+    in_earlier_blocks = np.append(0, np.cumsum(BLOCK - moved))[blocks]
+    return np.asarray(in_earlier_blocks + np.maximum(within - np.append(moved, 0)[blocks], 0))
 
 
 def _check_lengths(table: StoredTable, files: dict[Path, int]) -> None:

@@ -186,3 +186,35 @@ def test_threads_take_over_with_one_notice(cause, file, monkeypatch, caplog):
             io.close()
     [notice] = caplog.messages
     assert cause in notice
+
+
+@pytest.mark.parametrize("count", [0, 1, 16, uring.BLOCK_DEPTH + 1, 2500])
+def test_many_blocks_land_in_their_rows(io, file, count):
+    numbers, blocks = np.random.default_rng(count).integers(300, size=count), pages(count + 1)[:count]
+    for _ in range(3):  # so that the ring's queues wrap
+        blocks[:] = 0
+        moved, error = io.read_blocks(np.full(count, file, np.int32), numbers * PAGE, blocks)
+        assert error is None and moved.tolist() == [PAGE] * count
+        assert np.array_equal(blocks, np.frombuffer(CONTENT, np.uint8).reshape(-1, PAGE)[numbers])
+        assert io.read([Extent(file, 0, [pages(1)])]) == [None]
+
+
+def test_blocks_that_fall_short_say_how_far_they_got(io, file):
+    os.ftruncate(file, 2 * PAGE + 10)
+    files, offsets, blocks = (
+        np.array([file, file, file, file, -1], np.int32),
+        np.array([0, 2, 3, 0, 0]) * PAGE,
+        pages(5),
+    )
+    offsets[3] = 7  # which direct I/O refuses
+    moved, error = io.read_blocks(files, offsets, blocks)
+    assert moved.tolist() == [PAGE, 10, 0, PAGE, 0] and error.errno == errno.EBADF
+    assert blocks[1, :10].tobytes() == CONTENT[2 * PAGE :][:10] and blocks[3].tobytes() == CONTENT[7:][:PAGE]
+    assert isinstance(io.read_blocks(files[:3], offsets[:3], blocks[:3])[1], EndOfFile)
+
+
+def test_blocks_that_do_not_fit_their_reads_are_refused(io, file):
+    files, offsets = np.full(2, file, np.int32), np.zeros(2, np.int64)
+    for arguments in ((files, offsets, pages(1)), (files, offsets, pages(4)[::2]), (files, offsets - 1, pages(2))):
+        with pytest.raises(ValueError, match=r"each read needs|negative"):
+            io.read_blocks(*arguments)
