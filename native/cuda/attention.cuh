@@ -81,7 +81,7 @@ struct WorkDivision {
     const NinferRow row = op.batch.rows[index];
     if (row.slot < 0) return {};
     const int seen = row.position + 1;
-    const int keys = min(seen / NINFER_BLOCK_TOKENS, op.budget) * NINFER_BLOCK_TOKENS + seen % NINFER_BLOCK_TOKENS;
+    const int keys = min(complete_blocks(row.position), op.budget) * NINFER_BLOCK_TOKENS + seen % NINFER_BLOCK_TOKENS;
     return {{row.slot, index, 1, keys - 1},
             index * row_splits,
             row_splits,

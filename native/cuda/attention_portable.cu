@@ -25,7 +25,7 @@ class Selection {
   // By the whole block. The incomplete block follows the selected ones, and stands in for any after it.
   __device__ __forceinline__ void find(const Attention& op, const ItemPlace& place) {
     const int64_t row = place.sequence.first_row;
-    const int position = op.batch.rows[row].position, selected = min((position + 1) / NINFER_BLOCK_TOKENS, op.budget);
+    const int position = op.batch.rows[row].position, selected = min(complete_blocks(position), op.budget);
     const int32_t* pages = op.batch.page_tables + int64_t(place.sequence.slot) * op.batch.page_table_stride;
     for (int i = place.first_page * kPageBlocks + threadIdx.x; i < place.end_page * kPageBlocks; i += kFetchThreads) {
       const int block = i < selected ? op.selected[row * op.budget + i] : position / NINFER_BLOCK_TOKENS;

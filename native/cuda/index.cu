@@ -24,7 +24,6 @@ struct Index : NinferIndex {
   float* scores;        // [the rows of a pass, most_blocks()]
 
   __host__ __device__ int most_blocks() const { return batch.page_table_stride * kPageBlocks; }
-  __device__ static int complete_blocks(const NinferRow& row) { return (row.position + 1) / NINFER_BLOCK_TOKENS; }
 
   __device__ const NinferBf16* raw_key(int64_t row) const {
     return projected + row * projected_stride + (selected ? kHeads * kHeadSize : 0);
@@ -36,10 +35,6 @@ struct Index : NinferIndex {
 
   __device__ NinferBf16* page(int slot, int number) const {
     return advance_bytes(pages, batch.page_tables[int64_t(slot) * batch.page_table_stride + number] * page_bytes);
-  }
-
-  __device__ bool in_batch(int index, int back) const {
-    return back <= index && batch.rows[index - back].slot == batch.rows[index].slot;
   }
 };
 
@@ -72,8 +67,8 @@ __global__ void __launch_bounds__((1 + kHeads) * kWarp) make_heads(const __grid_
     NinferRow turned = row;
     if (is_key) {
       turned.position -= kEarlier;
-      const int32_t* lags =
-          op.in_batch(index, kEarlier) ? op.batch.rows[index - kEarlier].lags : op.kept(row.slot, turned.position).lags;
+      const int32_t* lags = is_in_batch(op.batch, index, kEarlier) ? op.batch.rows[index - kEarlier].lags
+                                                                   : op.kept(row.slot, turned.position).lags;
       turned.lags[0] = lags[0], turned.lags[1] = lags[1], turned.lags[2] = lags[2];
     }
     for (int j = lane_index(); j < op.rotary_pairs; j += kWarp) turns[warp_index()][j] = turn_of(op, turned, j);
@@ -88,8 +83,8 @@ __global__ void __launch_bounds__((1 + kHeads) * kWarp) make_heads(const __grid_
   for (int back = kEarlier; back >= 0; back--) {
     if (back && !is_key) continue;
     const NinferBf16* source = !is_key ? op.projected + int64_t(index) * op.projected_stride + head * kHeadSize
-                               : op.in_batch(index, back) ? op.raw_key(index - back)
-                                                          : op.kept(row.slot, row.position - back).key;
+                               : is_in_batch(op.batch, index, back) ? op.raw_key(index - back)
+                                                                    : op.kept(row.slot, row.position - back).key;
     const Packed<4> packed = load_packed<4>(source + first);
 #pragma unroll
     for (int i = 0; i < 4; i++) x[i] += is_key ? packed[i] / NINFER_BLOCK_TOKENS : packed[i];
@@ -138,7 +133,8 @@ __global__ void __launch_bounds__(kScoreWarps* kWarp)
   begin_kernel();
   const int own = blockIdx.x * kScoreRows + lane_index() / 4, index = first_row + min(own, rows - 1);
   const NinferRow row = op.batch.rows[index];
-  const int blocks = own < rows && row.slot >= 0 && op.complete_blocks(row) > op.budget ? op.complete_blocks(row) : 0;
+  const int blocks =
+      own < rows && row.slot >= 0 && complete_blocks(row.position) > op.budget ? complete_blocks(row.position) : 0;
   HeadShare queries[kHeads];
 #pragma unroll
   for (int head = 0; head < kHeads; head++)
@@ -245,7 +241,7 @@ __global__ void __launch_bounds__(kSelectThreads) select_blocks(const __grid_con
   const NinferRow row = op.batch.rows[index];
   if (row.slot < 0) return;
   int32_t* selected = op.selected + index * op.budget;
-  const int blocks = op.complete_blocks(row);
+  const int blocks = complete_blocks(row.position);
   if (blocks <= op.budget) {
     static_assert(kSelectThreads >= NINFER_MOST_SELECTED);
     if (threadIdx.x < blocks) selected[threadIdx.x] = threadIdx.x;

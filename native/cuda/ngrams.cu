@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kStreamThreads)
   for (int tap = 0; tap < NINFER_CONV_WIDTH; tap++) {
     const int back = NINFER_NGRAM_REACH - tap * NINFER_NGRAM_DILATION;
     if (back > row.position) continue;
-    const bool in_batch = back <= share.row() && op.batch.rows[share.row() - back].slot == row.slot;
+    const bool in_batch = is_in_batch(op.batch, share.row(), back);
     const NinferBf16* source =
         in_batch ? inputs + (share.row() - back) * channels : ring_row(op, row.slot, row.position - back);
     const Packed<8> c = load_packed<8>(source + share.wide_column());

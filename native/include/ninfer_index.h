@@ -38,6 +38,7 @@ typedef struct {
   NinferRawKey* ring;  // slot 0's. Position p is at p % ring_rows; a step leaves its last ring_rows there
   int32_t ring_rows;   // at least NINFER_BLOCK_TOKENS - 1 + max(batch.width, 1)
   int64_t slot_bytes;
-  int32_t budget;     // at most NINFER_MOST_SELECTED
-  int32_t* selected;  // [rows, budget]: block numbers in rising order. If null, the rows have no queries
+  int32_t budget;  // at most NINFER_MOST_SELECTED; 0 without `selected`
+  int32_t*
+      selected;  // [rows, budget]: block numbers in rising order, and then anything. If null, the rows have no queries
 } NinferIndex;

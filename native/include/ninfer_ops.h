@@ -340,7 +340,7 @@ typedef struct {
   int64_t slot_bytes;
   NinferBf16* out;  // [rows, query_heads * head_size]
   // Unless null, [rows, budget], as NinferIndex leaves it: a query sees only those blocks, and the tokens of its own
-  // block if that is incomplete. There must be no window and no ring, and at most 16 query heads to a KV head.
+  // block if that is incomplete. It must be causal, with no window, no ring, and at most 16 query heads to a KV head.
   const int32_t* selected;
   int32_t budget;
 } NinferAttention;

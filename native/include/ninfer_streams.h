@@ -58,7 +58,7 @@ typedef struct {
   const int32_t* histories;
   int32_t history_stride;
   int32_t separator;
-  int32_t heads;
+  int32_t heads;  // even
   int64_t multipliers[NINFER_NGRAM_TOKENS];
   int64_t sizes[NINFER_MOST_NGRAM_HEADS];
   int64_t offsets[NINFER_MOST_NGRAM_HEADS];
@@ -78,7 +78,7 @@ typedef enum {
 typedef struct {
   const int64_t* entries;  // [count], maybe mapped
   int32_t count;
-  const uint8_t* records;  // usually mapped; they are aligned to 2 bytes only
+  const uint8_t* records;  // usually mapped; aligned to 2 bytes only, and 4-bit ones to 1
   int32_t fetched;         // record i is the one for entries[i], which the host has put there, and not entry i
   int32_t format;
   int32_t width;  // a multiple of 16
