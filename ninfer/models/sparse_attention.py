@@ -66,7 +66,7 @@ def sparse_attention(parts: Parts, block: str, *, queries_apart: bool = False) -
         raise ModelError(f"config.json: indexer_budget ({tokens}) must be a multiple of {BLOCK_TOKENS}")
     query_heads, kv_heads = parts.grouped_heads("num_attention_heads", "num_key_value_heads")
     if query_heads > _MOST_QUERIES_PER_KEY * kv_heads:
-        raise ModelError(f"config.json: sparse attention takes at most {_MOST_QUERIES_PER_KEY} heads for each KV head")
+        raise ModelError(f"config.json: num_attention_heads must be at most {_MOST_QUERIES_PER_KEY} for each KV head")
 
     projection = parts.loader.projection(f"{module}.index_qk_proj", _INDEX_COLUMNS, parts.hidden)
     dense = parts.attention(block, head_norms=True, gated=True, queries_apart=queries_apart, also=[projection])

@@ -28,6 +28,7 @@ log = logging.getLogger("ninfer")
 
 STAGING_BYTES = 32 << 20
 _MOST_JOINED: int = constants.NINFER_MAX_JOINED
+_FP8_FORMATS = Format.FP8, Format.FP8_GROUPS
 # Groups of 64 cost 4-bit weights 3% more bytes than groups of 128 do. With 8 bits, smaller groups gain nothing.
 _GROUPS_AT_LOAD = {Format.INT4: Encoding(Format.INT4, 64)}
 
@@ -64,6 +65,7 @@ class Loader:
         self.checkpoint = checkpoint
         self.bytes_by_format: Counter[Format] = Counter()  # on the device
         self._quantize = quantize
+        self._is_drafter = False
         self._tables = tables
         self._constants: list[tuple[Tensor, NDArray[np.float32]]] = []
         self._parts: list[Part] = []
@@ -80,7 +82,7 @@ class Loader:
         """A loader for a drafter. What it places is counted, allocated and filled with this one's."""
         other = copy.copy(self)
         other.checkpoint, other._quantize, other.offloads = checkpoint, quantize, False
-        other._found_experts = {}
+        other._found_experts, other._is_drafter = {}, True
         return other
 
     def reserve(self, kind: Encoding | Format, outputs: int, inputs: int) -> Matrix:
@@ -214,6 +216,9 @@ class Loader:
         return self._as_bank(module, "gate and up", gate_up), self._as_bank(module, "down", down)
 
     def _as_bank(self, module: str, side: str, runs: Sequence[Run]) -> Sequence[Run]:
+        # They are nearly all of a drafter's bytes, and rounding them twice can cost only some accepted drafts.
+        if self._is_drafter and all(run.source.encoding.format in _FP8_FORMATS for run in runs):
+            runs = [_shrunk(run, self._quantize) for run in runs]
         placed = self._as_one(runs)
         if len(formats := {run.source.encoding.format for run in runs}) > 1:
             found, wide = " and ".join(each.name for each in sorted(formats)), placed[0].source.encoding.format.name

@@ -4,6 +4,7 @@ import resource
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -11,10 +12,13 @@ import torch
 
 from ninfer.backend.device import Device
 from ninfer.convert import listing
+from ninfer.convert.needs import Hollow, as_laid_out
 from ninfer.engine.options import EngineOptions
 from ninfer.engine.startup import load_model
+from ninfer.models.config import Config
 from ninfer.weights.files import map_tensors
 from ninfer.weights.source import open_source
+from tests.models.flash import FLASH, publish_flash
 from tests.weights.artifact import recipes, rig, writer
 
 from .models import FORMATS, QWEN, config_of, converted, edited, run, tensors_of
@@ -140,6 +144,19 @@ def test_a_config_that_says_nothing_still_has_its_files_listed(qwen, tmp_path, i
     report = inspected(source)
     assert report["problem"] and report["memory"] is None and report["parts"] == inspected(qwen)["parts"]
     assert run("--inspect", source) == 0
+
+
+def test_the_ngram_table_is_listed_and_kept_off_the_gpu(tmp_path, inspected):
+    report = inspected("random:tiny-flash:nvfp4:4gb")
+    assert report["problem"] is None and report["memory"]["drafter"] == "mtp" and report["memory"]["weights"] < 1e8
+    assert report["parts"]["n-gram table"] == {"FP8": pytest.approx(4e9, rel=0.001)} and report["parts"]["connections"]
+    assert report["memory"]["kv_per_token"]["bf16"] == 2 * (256 * 2 * 2 + 128 * 2 // 4)  # with MTP's, and the indexers'
+
+    publish_flash(tmp_path, table="nvfp4")
+    hollow = Hollow(listing.of_tensors(map_tensors(tmp_path), FLASH))  # as for a model that is still on the hub
+    with Device("cpu") as device:
+        needs = as_laid_out(Config(FLASH), hollow, EngineOptions(), device)
+    assert asdict(needs).items() <= inspected(tmp_path)["memory"].items()
 
 
 def test_published_configs_without_their_weights(test_data, inspected):

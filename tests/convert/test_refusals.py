@@ -43,6 +43,7 @@ def test_flags_that_do_not_go_together(llama, tmp_path, refusal, flags, cause):
         ({"model_type": "gpt2"}, "unknown architecture 'gpt2'"),
         ({"intermediate_size": 320}, "the config asks for"),
         ({"num_hidden_layers": 2}, "has no tensor model.layers.1"),
+        ({"model_type": "qwen4_exp_text"}, "no layout for its n-gram table"),
         ({"architectures": ["DFlashDraftModel"]}, "is a drafter"),
     ],
 )

@@ -36,7 +36,7 @@ DENSE = TEXT | {"num_hidden_layers": 2, "layer_types": SHALLOW["layer_types"]}
 MIXTURE = SHALLOW | {"rope_parameters": TEXT["rope_parameters"], "num_experts": 4, "num_experts_per_tok": 4}
 
 
-def published(folder, text, tower=SMALL_TOWER, device="cpu"):
+def published(folder, text, tower=SMALL_TOWER, device="cpu", publish=publish):
     """Writes a whole checkpoint, and returns its two oracles."""
     tower = tower | {"out_hidden_size": text["hidden_size"]}
     values = publish(folder, text, device=device, multimodal=True, fused=True)

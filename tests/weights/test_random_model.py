@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
-from ninfer.weights import loader
+from ninfer.weights import loader, random_model
 from tests.models.forced import forced_logits
+from tests.models.routing import watching_routers
+from tests.models.selecting import watching_indexers
 
 
 def logits_of(model, backend):
@@ -21,6 +23,17 @@ def test_the_weights_do_not_depend_on_the_slab_size(backend, monkeypatch):
     whole = logits_of("random:tiny:mixed", backend)
     monkeypatch.setattr(loader, "STAGING_BYTES", 300_000)
     assert np.array_equal(logits_of("random:tiny:mixed", backend), whole)
+
+
+def test_flash_stays_ordinary_and_spreads_its_choices_through_48_blocks(backend, monkeypatch):
+    narrow = random_model.SHAPES["tiny-flash"]._replace(layers=48, experts=128, mlp=16)
+    monkeypatch.setitem(random_model.SHAPES, "narrow", narrow)
+    with watching_routers() as experts, watching_indexers() as blocks:
+        assert 0.3 < logits_of("random:narrow:nvfp4", backend).std() < 2
+    by_layer = np.array([experts[0, position] for position in range(70)]).swapaxes(0, 1)
+    assert min(len(np.unique(chosen)) for chosen in by_layer) > 110  # 700 uniform draws reach 127
+    for layer in blocks:  # equal scores would always select the first 8
+        assert len({tuple(layer[0, position]) for position in range(60, 70)}) > 5
 
 
 @pytest.mark.gpu

@@ -8,9 +8,14 @@ import numpy as np
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
 Q4, Q5, Q6, Q8 = "q4_g64_fp16", "q5_g64_fp16", "q6_g64_fp16", "q8_g32_fp16"
 NVFP4, ROW_FP8, BLOCK_FP8 = "nvfp4", "fp8_e4m3fn_row_bf16", "fp8_e4m3fn_block128x128_bf16"
+NF4 = "nf4_g16_e4m3fn"
 PLAIN = {"bf16": BF16, "fp32": np.float32, "int32": np.int32}
 INTEGERS = {Q4: (4, 64), Q5: (5, 64), Q6: (6, 64), Q8: (8, 32)}
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+NF4_NEGATIVE = [-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004]
+NF4_VALUES = np.float32(
+    [*NF4_NEGATIVE, 0, 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1]
+)
 
 
 def up(value, multiple):
@@ -20,6 +25,8 @@ def up(value, multiple):
 def layout_of(format, shape):
     if format == NVFP4:
         return "batched_" * (len(shape) == 3) + "block_scale_k16_m128x4_v1"
+    if format == NF4:
+        return "row_paged_g16_4k_v1"
     if format in INTEGERS:
         return "row_split_k128_v1"
     return {ROW_FP8: "row_scale_v1", BLOCK_FP8: "block_scale_m128_k128_v1"}.get(format, "contiguous_le_v1")
@@ -41,6 +48,8 @@ def plane_sizes(format, shape):
         return [up(base, 256), up(high, 256), 2 * total // group]
     if format == NVFP4:
         return [up(count // 2, 256), count // 16, 4 * math.prod(shape[:-2])]
+    if format == NF4:
+        return [4096 * math.ceil(shape[0] / (4096 // (9 * shape[1] // 16))), 4]
     return [up(count, 256), 2 * (shape[0] if format == ROW_FP8 else count // 128 // 128)]
 
 
@@ -49,7 +58,7 @@ def encode(format, weight):
     if format in PLAIN:
         stored = weight.astype(PLAIN[format])
         return stored.tobytes(), stored if format == "int32" else stored.astype(np.float32)
-    encoder = {NVFP4: _nvfp4, ROW_FP8: _row_fp8, BLOCK_FP8: _block_fp8}.get(format)
+    encoder = {NVFP4: _nvfp4, ROW_FP8: _row_fp8, BLOCK_FP8: _block_fp8, NF4: _nf4}.get(format)
     planes, values = encoder(weight) if encoder else _integers(weight, *INTEGERS[format])
     sizes = plane_sizes(format, weight.shape)
     return b"".join(plane.tobytes().ljust(size, b"\0") for plane, size in zip(planes, sizes, strict=True)), values
@@ -90,6 +99,18 @@ def _nvfp4(weight):
     swizzled = np.zeros((len(groups), rows * columns // 16), E4M3)
     swizzled[:, scale_position(*np.indices((rows, columns // 16)), columns)] = scales[..., 0]
     return [_packed(magnitudes + 8 * np.signbit(groups), 4), swizzled, divisors], values.reshape(weight.shape)
+
+
+def _nf4(weight):
+    rows, groups = len(weight), weight.reshape(len(weight), -1, 16)
+    divisor = np.float32(448 / np.abs(weight).max())
+    scales = (np.abs(groups).max(2, keepdims=True) * divisor).clip(2**-9, 448).astype(E4M3)
+    codes = np.searchsorted((NF4_VALUES[1:] + NF4_VALUES[:-1]) / 2, groups * divisor / scales.astype(np.float32))
+    records = np.concatenate([_packed(codes, 4).reshape(rows, -1), scales[..., 0].view(np.uint8)], 1)
+    per_page = 4096 // records.shape[1]
+    pages = [records[first : first + per_page].tobytes().ljust(4096, b"\0") for first in range(0, rows, per_page)]
+    values = (NF4_VALUES[codes] * scales.astype(np.float32) / divisor).astype(BF16).astype(np.float32)
+    return [np.frombuffer(b"".join(pages), np.uint8), divisor], values.reshape(weight.shape)
 
 
 def _fp8(blocks, axes):

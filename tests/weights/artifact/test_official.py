@@ -14,7 +14,7 @@ from ninfer.weights.artifact.container import Artifact, Payload
 from ninfer.weights.source import open_source
 
 from . import recipes
-from .rig import plan, planning, refusal
+from .rig import plan, planning
 from .writer import directory_of, split, write, write_hollow
 
 DENSE = ["qwen3_6_27b", "qwen3_6_27b_nvfp4", "qwen3_8_27b", "qwen3_8_27b_nvfp4"]
@@ -114,34 +114,6 @@ def test_the_35b_has_the_published_parameters(hollow):
     shapes = open_source(str(hollow(MOE))).tensor_shapes()
     assert shapes["model.language_model.layers.39.mlp.experts.255.down_proj.weight"] == (2048, 512)
     assert sum(map(math.prod, shapes.values())) == 35_951_822_704
-
-
-def test_flash_next_is_listed_but_not_run(tmp_path):
-    banks, table = (512, 1280, 2560), (2500012, 160)
-    objects, end = [], 0
-    for id, shape, format, layout, size in [
-        ("experts", banks, "nvfp4", "batched_block_scale_k16_m128x4_v1", 943_720_448),
-        ("mtp", banks, "fp8_e4m3fn_block128x128_bf16", "block_scale_m128_k128_v1", 1_677_926_400),
-        ("table", table, "nf4_g16_e4m3fn", "row_paged_g16_4k_v1", 227_557_380),
-    ]:
-        place = {"offset": -(-end // 4096) * 4096, "bytes": size}
-        objects.append({"id": id, "kind": "tensor", "shape": shape, "format": format, "layout": layout, **place})
-        end = place["offset"] + size
-    gates = [{"object": "experts", "range": [e * 1280 * 2560, (e * 1280 + 640) * 2560]} for e in range(512)]
-    config = {"model_type": "qwen4_exp_text", "num_hidden_layers": 1, "layer_types": ["indexed_attention"]}
-    directory = {
-        "components": {"text": {"config": config, "proposal": {"domain": "full"}}},
-        "objects": objects,
-        "bindings": {
-            "text/layers/0/moe/experts/gate": {"parts": gates},
-            "text/layers/0/ple/table": {"object": "table"},
-        },
-        "files": [{"path": None, "payload_bytes": end}],
-    }
-    path = write(tmp_path / "next.ninfer", split(directory, "next.ninfer", [10**9, 2 * 10**9]))
-    source = open_source(str(path))
-    assert (source.name, list(source.tensor_shapes().values())) == ("next", [(512 * 640, 2560), table])
-    assert "unknown architecture 'qwen4_exp_text'" in refusal(path)
 
 
 @pytest.mark.parametrize(

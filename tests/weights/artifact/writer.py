@@ -37,13 +37,17 @@ def directory_of(inventory, resources, name="tiny-artifact"):
         objects.append({"id": f"frontend/{role}", "kind": "resource", "encoding": "raw_bytes_v1", **size})
         end += len(content)
     for tensor in inventory.tensors:
-        offset, size, begin = up(end, 256), sum(plane_sizes(tensor.format, tensor.shape)), 0
+        alignment = 4096 if tensor.format == encoders.NF4 else 256
+        offset, size, begin = up(end, alignment), sum(plane_sizes(tensor.format, tensor.shape)), 0
         form = {"shape": list(tensor.shape), "format": tensor.format, "layout": layout_of(tensor.format, tensor.shape)}
         objects.append({"id": tensor.id, "kind": "tensor", **form, "offset": offset, "bytes": size})
         end = offset + size
         for parameter in tensor.parameters:
             part = {"object": tensor.id, "range": [begin, begin := begin + math.prod(parameter.shape)]}
-            bindings[parameter.name] = {"parts": [part]} if len(tensor.parameters) > 1 else {"object": tensor.id}
+            if len(tensor.parameters) > 1 or tensor.format == encoders.NF4:
+                bindings.setdefault(parameter.name, {"parts": []})["parts"].append(part)
+            else:
+                bindings[parameter.name] = {"object": tensor.id}
     bindings |= {alias: bindings[original] for alias, original in inventory.aliases.items()}
 
     components = {key: {"config": config, "target": "text"} for key, config in inventory.configs.items()}
@@ -67,7 +71,9 @@ def encode_model(inventory, resources, sources):
     contents = list(resources.values())
     for tensor in inventory.tensors:
         pieces = [each.take(sources[each.source]) for each in tensor.parameters]
-        content, decoded = encode(tensor.format, np.concatenate(pieces) if pieces else np.array(3.0))
+        stacked = np.concatenate(pieces) if pieces else np.array(3.0)
+        content, decoded = encode(tensor.format, stacked.reshape(tensor.shape))
+        decoded = decoded.reshape(stacked.shape)
         contents.append(content)
         for each in tensor.parameters:
             whole = values.setdefault(each.source, np.zeros(each.source_shape, decoded.dtype))
@@ -121,12 +127,12 @@ def write_file(path, header, payload, payload_bytes):
     os.truncate(path, start + payload_bytes)
 
 
-def write_hollow(path, directory, version_2_id=None):
+def write_hollow(path, directory, version_2_id=None, payload=b""):
     """All zeros and taking no room on the disk, apart from what zeros are not valid for."""
-    write_version_2(path, directory, b"", version_2_id) if version_2_id else write(path, directory)
+    write_version_2(path, directory, b"", version_2_id) if version_2_id else write(path, directory, payload)
     sizes = [file["payload_bytes"] for file in directory["files"]]
     for entry in directory["objects"]:
-        if entry.get("format") == encoders.NVFP4:
+        if entry.get("format") in (encoders.NVFP4, encoders.NF4):
             content = np.ones(math.prod(entry["shape"][:-2]), np.float32).tobytes()
         elif entry.get("format") == "int32":
             content = np.arange(entry["shape"][0], dtype=np.int32).tobytes()
