@@ -108,6 +108,8 @@ def measure(args: argparse.Namespace) -> None:
         model = builder_for(config)(config, loader, UNQUANTIZED)
         if not any(isinstance(layer, DeltaNet) for layer in model.layers):
             raise ModelError(f"{source.name} has no recurrent state")
+        if model.ngrams:
+            raise ModelError(f"{source.name} has an n-gram table, which this script does not load")
         tokens = forced_tokens(source, args.text, args.steps + 1, model.head.outputs)
         exact, *narrow = (Variant(model, format, args.window, arena, pages) for format in TYPES)
         batch = Batch(arena.reserve((1,), SEQUENCE), arena.reserve((1,), ROW), arena.reserve((1, pages), np.int32), 1)

@@ -17,6 +17,15 @@ from ninfer.backend.program import Program
 from ninfer.models.layers import Mixture, row_stride
 
 
+def set_apart(layer, step, buffers):
+    """Gives the layer a buffer of its own, where what it chose outlasts the step."""
+    if id(layer) not in buffers:
+        arena = Arena(step.inner.arena.device)
+        buffers[id(layer)] = arena.reserve((step.inner.shape[0], layer.inner_width), step.inner.dtype)
+        arena.commit()
+    return replace(step, inner=buffers[id(layer)])
+
+
 @contextmanager
 def watching_routers():
     """Yields the experts that are chosen meanwhile, as {(slot, position): [those of each layer]}."""
@@ -24,12 +33,8 @@ def watching_routers():
     record, run = Mixture.record, Program.run
 
     def record_apart(layer, step, state, next_norm):
-        if step.inner.arena.live:  # the layer gets a buffer of its own, where its logits outlast the step
-            if id(layer) not in buffers:
-                arena = Arena(step.inner.arena.device)
-                buffers[id(layer)] = arena.reserve((step.inner.shape[0], layer.inner_width), step.inner.dtype)
-                arena.commit()
-            step = replace(step, inner=buffers[id(layer)])
+        if step.inner.arena.live:
+            step = set_apart(layer, step, buffers)
             vars(step.program).setdefault("routers", []).append((layer, step.batch.rows, step.inner))
         record(layer, step, state, next_norm)
 

@@ -5,7 +5,6 @@ transformers' indexer still computes every score, but is made to take the blocks
 
 from collections import defaultdict
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,11 +13,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ninfer.backend import index_ops
-from ninfer.backend.memory import Arena
 from ninfer.backend.program import Program
 from ninfer.models.sparse_attention import SparseAttention
 
-from .routing import assert_choices_are_fair
+from .routing import assert_choices_are_fair, set_apart
 
 BLOCK = 4
 
@@ -30,13 +28,7 @@ def watching_indexers():
     record, index, run = SparseAttention.record, index_ops.index, Program.run
 
     def record_apart(layer, step, state, next_norm):
-        if step.inner.arena.live:  # the layer gets a buffer of its own, where its selection outlasts the step
-            if id(layer) not in buffers:
-                arena = Arena(step.inner.arena.device)
-                buffers[id(layer)] = arena.reserve((step.inner.shape[0], layer.inner_width), step.inner.dtype)
-                arena.commit()
-            step = replace(step, inner=buffers[id(layer)])
-        record(layer, step, state, next_norm)
+        record(layer, set_apart(layer, step, buffers) if step.inner.arena.live else step, state, next_norm)
 
     def index_and_note(program, batch, projected, heads, pages, ring, selected, **options):
         if selected:

@@ -109,6 +109,11 @@ def test_lanes_of_unequal_length_far_past_the_budget(published, backend):
     compare(folder, backend, oracles, THREE_LANES)
 
 
+def test_offloaded_experts(published, backend):
+    folder, _, oracles = published
+    compare(folder, backend, oracles, expert_cache=0)
+
+
 def test_nvidias_layout_with_the_dense_matrices_narrowed(tmp_path, backend):
     values = publish_flash(tmp_path, FLASH, NARROWED, multimodal=True)
     compare(tmp_path, backend, partial(loaded_model, FLASH, values), quantize="fp8")
