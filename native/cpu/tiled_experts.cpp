@@ -1,13 +1,12 @@
 // Offloaded experts, computed from the GPU's layout.
 //
 // Bound:    memory, and for one expert the time that the threads take to start and to meet.
-// Mapping:  the bands of all the jobs' gate_up are cut into portions of equal cost, and so are those of down. The pool
-//           is started once. A thread does a portion of each, and fetches the second while it waits for the others to
-//           finish the first. It takes over any first portion that nobody has begun, so it only waits for running work.
+// Mapping:  the bands of all the jobs' gate_up are cut into ever smaller portions, and so are those of down, so threads
+//           end together even if only some of them share a core. The pool is started once. A thread takes portions of
+//           gate_up until none is left, and fetches its first of down while it waits for those that are still running.
 // Layout:   hidden values are BF16 in scratch, a row for each of the jobs' pairs in turn.
 // Promise:  one thread sums a whole band, so a row depends neither on the other rows nor on the threads.
 #include <atomic>
-#include <memory>
 #include <thread>
 
 #include "expert_jobs.h"
@@ -17,8 +16,8 @@ namespace ninfer::cpu::NINFER_ISA {
 namespace tiled {
 namespace {
 
-constexpr int kMostPortionsEach = 16;   // for a thread
-constexpr int kPortionCost = 256;       // from twice this on a thread has several, which evens out unlike cores
+constexpr int kMostRounds = 6;
+constexpr int kLeastBands = 2;          // of gate_up in a portion, on average
 constexpr int kEarlyBytes = 256 << 10;  // of down, which any L2 cache holds
 constexpr int kSlicesAtOnce = 16;
 
@@ -39,11 +38,27 @@ struct Stage {
   int64_t cost = 0;
 };
 
+// Each round has a portion for every thread, and takes half of what is left. The last one takes it all.
+struct Rounds {
+  Rounds(int threads, size_t bands)
+      : threads(threads), count(std::clamp<int>(std::bit_width(bands / threads / kLeastBands), 1, kMostRounds)) {}
+
+  int portions() const { return threads * count; }
+
+  int64_t cost_before(int portion, int64_t cost) const {
+    const int round = std::min(portion / threads, count - 1);
+    const int64_t left = cost >> round, taken = round == count - 1 ? left : left - left / 2;
+    return cost - left + taken * (portion - round * threads) / threads;
+  }
+
+  int threads, count;
+};
+
 // The bands of a stage that begin within one part of its cost.
 class Portion {
  public:
-  Portion(const Stage& stage, int index, int count)
-      : stage_(stage), from_(stage.cost * index / count), to_(stage.cost * (index + 1) / count) {
+  Portion(const Stage& stage, int index, Rounds rounds)
+      : stage_(stage), from_(rounds.cost_before(index, stage.cost)), to_(rounds.cost_before(index + 1, stage.cost)) {
     list_slices();
   }
 
@@ -51,7 +66,7 @@ class Portion {
   void fetch_while(auto waiting) const {
     Prefetcher ahead(stage_.layout, {slices_, count_});
     for (int bytes = 0; bytes < kEarlyBytes && !ahead.done() && waiting(); bytes += stage_.layout.tile_bytes) {
-      ahead.fetch_tile();
+      ahead.fetch_tile(stage_.layout.tile_bytes);
     }
   }
 
@@ -59,7 +74,9 @@ class Portion {
   void multiply(auto input, auto finish) {
     for (; count_ > 0; list_slices()) {
       Prefetcher ahead(stage_.layout, {slices_, count_}), idle(stage_.layout, {});
-      for (int bytes = 0; bytes < Prefetcher::kLeadBytes; bytes += stage_.layout.tile_bytes) ahead.fetch_tile();
+      for (int bytes = 0; bytes < Prefetcher::kLeadBytes; bytes += stage_.layout.tile_bytes) {
+        ahead.fetch_tile(stage_.layout.tile_bytes);
+      }
       for (size_t i = 0; i < count_; i++) {
         const auto [pairs, first_row] = users_[i];
         // Later passes over a slice find it in the cache.
@@ -109,7 +126,9 @@ class Portion {
       for (int band = 0; band < slice.count; band++) {
         float y[kBandRows];
 #pragma GCC unroll 16
-        for (int i = 0; i < kBandRows; i++) y[i] = sums[band][r][i % 8 * 2 + i / 8] * scales[band * kBandRows + i];
+        for (int i = 0; i < kBandRows; i++) {
+          y[i] = sums[band][r][i % 8 * 2 + i / 8] * (scales[band * kBandRows + i] * stage_.kernels.factor);
+        }
         finish(users.pairs[r], users.first_row + r, slice.first + band, y);
       }
     }
@@ -133,15 +152,6 @@ void store_swiglu(const float (&y)[kBandRows], float factor, NinferBf16* hidden)
     hidden[i] = to_bf16(gates[i] * (y[NINFER_INTERLEAVE_ROWS + i] * factor));
 }
 
-// Of a portion of gate_up.
-struct alignas(kLineBytes) Claim {
-  bool take() { return !taken.load(std::memory_order_relaxed) && !taken.exchange(true, std::memory_order_relaxed); }
-
-  std::atomic<bool> taken = false;
-};
-
-int64_t claims_bytes(int threads) { return threads * kMostPortionsEach * sizeof(Claim); }
-
 // Whoever is being waited for may need this core.
 void spin_while(auto waiting) {
   for (int spins = 0; waiting(); spins++) spins < 2000 ? relax() : std::this_thread::yield();
@@ -151,18 +161,15 @@ void compute(std::span<const ExpertJob> jobs, const NinferMailbox& mailbox, int 
              void* scratch) {
   const Stage up(jobs, &NinferExpert::gate_up), down(jobs, &NinferExpert::down);
   const int64_t width = up.layout.columns, hidden_width = down.layout.columns;
-  const int threads = pool.threads();
-  const int portions = threads * std::clamp<int64_t>(up.cost / threads / kPortionCost, 1, kMostPortionsEach);
-  Claim* claims = static_cast<Claim*>(scratch);
-  std::uninitialized_default_construct_n(claims, portions);
-  NinferBf16* hidden = advance_bytes(static_cast<NinferBf16*>(scratch), claims_bytes(threads));
+  const Rounds rounds(pool.threads(), jobs.size() * up.layout.bands);
+  const int portions = rounds.portions();
+  NinferBf16* hidden = static_cast<NinferBf16*>(scratch);
   struct alignas(kLineBytes) {
     std::atomic<int> portions;
-  } unfinished{portions};
+  } begun{0}, unfinished{portions};  // of gate_up
 
   const auto go_up = [&](int index) {
-    if (!claims[index].take()) return;
-    Portion(up, index, portions)
+    Portion(up, index, rounds)
         .multiply([&](int pair, int) { return mailbox.x + pair / row_pairs * width; },
                   [&](int pair, int row, int band, const auto& y) {
                     store_swiglu(y, mailbox.factors[pair / row_pairs],
@@ -173,8 +180,12 @@ void compute(std::span<const ExpertJob> jobs, const NinferMailbox& mailbox, int 
   const auto waiting = [&] { return unfinished.portions.load(std::memory_order_acquire) > 0; };
 
   pool.for_each(portions, [&](int index) {
-    for (int i = 0; i < portions && (i == 0 || waiting()); i++) go_up((index + i) % portions);
-    Portion portion(down, index, portions);
+    while (waiting()) {
+      const int next = begun.portions.fetch_add(1, std::memory_order_relaxed);
+      if (next >= portions) break;
+      go_up(next);
+    }
+    Portion portion(down, index, rounds);
     portion.fetch_while(waiting);
     spin_while(waiting);
     portion.multiply([&](int, int row) { return hidden + row * hidden_width; },
@@ -187,8 +198,8 @@ void compute(std::span<const ExpertJob> jobs, const NinferMailbox& mailbox, int 
 }  // namespace
 }  // namespace tiled
 
-int64_t tiled_scratch_bytes(const NinferExpert& like, int pairs, int threads) {
-  return tiled::claims_bytes(threads) + int64_t(pairs) * like.down.inputs * sizeof(NinferBf16);
+int64_t tiled_scratch_bytes(const NinferExpert& like, int pairs, int) {
+  return int64_t(pairs) * like.down.inputs * sizeof(NinferBf16);
 }
 
 void compute_tiled_jobs(std::span<const ExpertJob> jobs, const NinferMailbox& mailbox, int row_pairs, ThreadPool& pool,

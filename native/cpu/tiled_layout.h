@@ -25,13 +25,17 @@ constexpr int code_bits(int format) {
   return is_integer(format) ? integer_bits(format) : format == NINFER_BF16 ? 16 : format == NINFER_NVFP4 ? 4 : 8;
 }
 
+constexpr int bytes_of_tile(int format) {
+  return kBandRows * (kTileColumns * code_bits(format) / 8 + (format == NINFER_NVFP4 ? 4 : 0));
+}
+
 // Where things are in a NinferMatrix.
 struct Layout {
   explicit Layout(const NinferMatrix& matrix)
       : columns(matrix.inputs),
         bands(matrix.outputs / kBandRows),
         steps(ceil_div(columns, kStepColumns)),
-        tile_bytes(kBandRows * (kTileColumns * code_bits(matrix.format) / 8 + (matrix.format == NINFER_NVFP4 ? 4 : 0))),
+        tile_bytes(bytes_of_tile(matrix.format)),
         groups(matrix.group ? kStepColumns / matrix.group : 0),
         scale_bytes(is_integer(matrix.format) ? 2 : 4),
         scales_offset(kStepTiles * kPanelBands * tile_bytes),

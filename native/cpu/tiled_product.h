@@ -3,7 +3,7 @@
 // Bound:    about equally by decoding and by what one core can draw from memory, so the two must overlap.
 // Mapping:  a tile is transposed in registers, at three shuffles for 128 codes. Then lanes are outputs and x is
 //           broadcast, so x keeps its order, a vector of scales serves 16 columns, and no lanes are ever summed.
-// Layout:   W as in tiled_layout.h. x is BF16, and is widened a step at a time.
+// Layout:   W as in tiled_layout.h. x is BF16, and is prepared a step at a time.
 // Promise:  each quarter of a tile is summed in one order, then scaled and added to the quarters before it, so a row's
 //           result depends neither on the other rows nor on their number.
 #pragma once
@@ -35,16 +35,17 @@ class Prefetcher {
 
   bool done() const { return slices_.empty(); }
 
-  void fetch_tile() {
+  // The main loop knows the size as a constant.
+  void fetch_tile(int bytes) {
     if (done()) return;
-    fetch(tile_, layout_.tile_bytes);
-    tile_ += layout_.tile_bytes;
+    fetch(tile_, bytes);
+    tile_ += bytes;
     if (--left_ == 0) next_run();
   }
 
  private:
   static void fetch(const uint8_t* start, int bytes) {
-    for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(start + i, 0, 2);  // into L2
+    for (int i = 0; i < bytes; i += kLineBytes) __builtin_prefetch(start + i);
   }
 
   // For what may begin in the middle of a line.
@@ -89,7 +90,7 @@ using Inputs = float[kStepColumns];
 using BandSums = float[kMostRows][kBandRows];  // in the order that the band's rows are stored in
 
 // The main loop: adds the products of a strip with kRows rows of x, which start at its first column, to their sums.
-template <class Format, int kRows>
+template <class Format, class Arithmetic, int kRows>
 void multiply_strip(const Strip& strip, const float* x, BandSums& sums) {
   // Few rows need several quarters at once to hide the latency of the additions.
   constexpr int kTogether = std::min<int>(4, std::bit_floor(unsigned(kRegisters / 2 / kRows)));
@@ -97,16 +98,15 @@ void multiply_strip(const Strip& strip, const float* x, BandSums& sums) {
   const Format decoder(strip);
 #pragma GCC unroll 4
   for (int first = 0; first < 4; first += kTogether) {
-    Floats quarters[kTogether][kRows] = {};
+    typename Arithmetic::Sum quarters[kTogether][kRows] = {};
     const auto add_share = [&](int t) {
 #pragma GCC unroll 8
       for (int i = 0; i < 2 * kTogether; i++) {
         const int p = 2 * first + i;
-        const Columns weights = decoder.pair(t, p);
+        const auto weights = decoder.pair(t, p);
 #pragma GCC unroll 8
         for (int r = 0; r < kRows; r++) {
-          quarters[i / 2][r] += weights.even * x[r * kStepColumns + 8 * p + 2 * t];
-          quarters[i / 2][r] += weights.odd * x[r * kStepColumns + 8 * p + 2 * t + 1];
+          quarters[i / 2][r] = Arithmetic::add(quarters[i / 2][r], weights, x + r * kStepColumns, kShares * p + t);
         }
       }
     };
@@ -119,43 +119,47 @@ void multiply_strip(const Strip& strip, const float* x, BandSums& sums) {
     for (int r = 0; r < kRows; r++) {
       Floats total = load(sums[r] + strip.place);
 #pragma GCC unroll 4
-      for (int i = 0; i < kTogether; i++) total += quarters[i][r] * decoder.scale(first + i);
+      for (int i = 0; i < kTogether; i++) {
+        total =
+            Arithmetic::add_scaled(total, quarters[i][r], decoder.scale(first + i), x + r * kStepColumns, first + i);
+      }
       store(sums[r] + strip.place, total);
     }
   }
 }
 
 // One tile of each of a slice's bands.
-template <class Format, int kRows>
+template <class Format, class Arithmetic, int kRows>
 [[gnu::flatten, gnu::noinline]] void multiply_tiles(Strip strip, int bands, const float* x, BandSums* sums,
                                                     Prefetcher& ahead) {
   for (const BandSums* end = sums + bands; sums < end; sums++, strip.down++) {
-    ahead.fetch_tile();
+    ahead.fetch_tile(Format::kTileBytes);
 #pragma GCC unroll 1
     for (int place = 0; place < kBandRows; place += kLanes) {
       // Or else the compiler unrolls this loop after all, and broadcasts all of x onto the stack before it.
       if constexpr (kLanes < kBandRows) asm("" : "+r"(place));
       asm("" : "+r"(x));
       strip.place = place;
-      multiply_strip<Format, kRows>(strip, x, *sums);
+      multiply_strip<Format, Arithmetic, kRows>(strip, x, *sums);
     }
   }
 }
 
 struct Kernels {
-  float input_scale;
-  std::array<decltype(&multiply_tiles<Bf16, 1>), kMostRows> by_rows;  // from one row on
+  float factor;
+  decltype(&FloatingPoint::prepare) prepare;
+  std::array<decltype(&multiply_tiles<Bf16, FloatingPoint, 1>), kMostRows> by_rows;  // from one row on
 };
 
 inline Kernels kernels_for(int format) {
-  return with_decoder(format, []<class Format>() {
+  return with_decoder(format, []<class Format, class Arithmetic>() {
     return []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-      return Kernels{Format::kInputScale, {multiply_tiles<Format, kIndex + 1>...}};
+      return Kernels{Format::kFactor, Arithmetic::prepare, {multiply_tiles<Format, Arithmetic, kIndex + 1>...}};
     }(std::make_integer_sequence<int, kMostRows>());
   });
 }
 
-// sums[band][r] = x[r] * that band's transpose, without the row scales.
+// sums[band][r] = x[r] * that band's transpose, without the row scales and the kernels' factor.
 inline void multiply_slice(const Layout& layout, const Kernels& kernels, const Slice& slice,
                            std::span<const NinferBf16* const> x, BandSums* sums, Prefetcher& ahead) {
   for (int band = 0; band < slice.count; band++) std::memset(sums[band], 0, x.size() * sizeof sums[band][0]);
@@ -163,8 +167,12 @@ inline void multiply_slice(const Layout& layout, const Kernels& kernels, const S
     const int first = step * kStepColumns, columns = std::min(kStepColumns, layout.columns - first);
     alignas(kLineBytes) Inputs inputs[kMostRows];
     for (size_t r = 0; r < x.size(); r++) {
-      for (int i = 0; i < kStepColumns; i += kLanes) {
-        store(inputs[r] + i, i < columns ? load(x[r] + first + i) * kernels.input_scale : Floats{});
+      if (columns == kStepColumns) {
+        kernels.prepare(x[r] + first, inputs[r]);
+      } else {
+        NinferBf16 padded[kStepColumns] = {};
+        std::copy_n(x[r] + first, columns, padded);
+        kernels.prepare(padded, inputs[r]);
       }
       // Another core wrote them, or the GPU.
       for (int i = 0; i < kStepColumns; i += kLineBytes / 2) __builtin_prefetch(x[r] + first + 2 * kStepColumns + i);

@@ -13,9 +13,9 @@ from ninfer.backend.expert_host import ExpertHost
 from ninfer.backend.memory import BF16, Arena
 from ninfer.backend.operands import Expert, Format, Matrix
 
-from .compare import assert_poisoned, assert_same_bits, assert_within, poison
-from .experts import Bank
-from .grouped import every_grouped_code, random_grouped
+from .compare import BF16_ROUNDING, assert_poisoned, assert_same_bits, assert_within, poison
+from .experts import Bank, product
+from .grouped import BITS, every_grouped_code, random_grouped
 from .offload import COMPUTED, await_true, new_mailbox, plea_of
 from .reference import normal
 from .rig import Rig
@@ -25,6 +25,7 @@ from .weights import EXACT_FORMATS, Weights, every_code, random_weights
 UNGROUPED = [format.name for format in EXACT_FORMATS]
 INTEGERS = ["INT4-32", "INT4-64z", "INT4-128", "INT5-32z", "INT5-64", "INT6-32", "INT6-128z", "INT8-32z", "INT8-128"]
 FORMATS = [*UNGROUPED, "FP8_GROUPS", *INTEGERS]
+FIXED_POINT = ["NVFP4", "INT4-32z", "INT8-128"]
 AVX512_FLAGS = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 
 
@@ -111,6 +112,16 @@ def choices_with_counts(rng, counts):
     return np.where(np.transpose(ranks), np.arange(len(counts)), -1)
 
 
+def products(rig, portable, down, hidden):
+    """Of `down` with these very hidden values: every gate is 32, and silu(32) is 32 in FP32."""
+    count, width = hidden.shape[1], down.shape[0]
+    gates, ups = np.full((count, width), 32), np.zeros((count, width))
+    ups[:, : len(hidden)] = hidden.T / 32
+    codes = np.stack([gates.reshape(-1, 8, width), ups.reshape(-1, 8, width)], axis=1).reshape(-1, width).astype(BF16)
+    experts = Experts([(Weights(Format.BF16, codes, np.ones(2 * count, np.float32)), down)])
+    return experts.compute(rig, portable, np.eye(len(hidden), width), 1, np.zeros((len(hidden), 1), int))[:, 0]
+
+
 @pytest.fixture
 def cpu():
     with contextlib.closing(Device("cpu", processors=1)) as device:
@@ -139,14 +150,57 @@ def test_every_count_of_rows_matches_the_reference_and_gives_the_same_bits(cpu, 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_weight_is_exact(cpu, portable, name):
-    """Row r has one hidden value, a 1 in column r, since silu(32) is 32 in FP32."""
-    gates, ups = np.full((32, 8, 256), 32), np.eye(256).reshape(32, 8, 256) / 32
-    codes = np.concatenate([gates, ups], axis=1).reshape(512, 256).astype(BF16)
     down = awkward_matrix(name)
-    experts = Experts([(Weights(Format.BF16, codes, np.ones(512, np.float32)), down)])
-    results = experts.compute(cpu, portable, np.eye(256), 1, np.zeros((256, 1), int))
+    results = products(cpu, portable, down, np.eye(256))
     expected = down.values.T.astype(np.float32).astype(BF16).astype(np.float64)
-    assert_within("the weights [column, row]", results[:, 0], expected, 0)
+    assert_within("the weights [column, row]", results, expected, 0)
+
+
+@pytest.mark.parametrize("name", FIXED_POINT)
+def test_outliers_zeros_and_tiny_inputs_match_the_reference(cpu, portable, rng, name):
+    x, factors = normal(rng, 7, 272, dtype=np.float32), np.ones(7, np.float32)
+    x[0, 37] = 1e5
+    x[1, ::17] *= 1e5
+    x[2] = 0
+    x[3, 16:160] = 0
+    x[4, 32:96] *= 1e-39
+    x[5] *= 2.0**-90
+    x[6] *= 2.0**90
+    factors[[0, 1, 5, 6]] = 1e-4, 1e-4, 2.0**90, 2.0**-90
+    Experts.random(1, 272, 176, name).check(cpu, portable, x.astype(BF16), factors, np.zeros((7, 1), int))
+
+
+@pytest.mark.parametrize("name", FIXED_POINT)
+def test_an_outlier_blurs_only_its_own_16_columns(cpu, portable, rng, name):
+    """It shows where the outlier's own weight is zero."""
+    down, hidden = random_matrix(name, 256, 64), normal(rng, 64, 64).astype(np.float64)
+    hidden[np.diag_indices(64)] = BF16.type(1e5)
+    expected, error = product(hidden, down.values)
+    largest = abs(hidden).reshape(64, -1, 16).max(axis=2).repeat(16, axis=1)
+    error += np.where(abs(hidden) < largest / 128, largest * 2.0**-15, 0) @ abs(down.values).T
+    allowed = error + BF16_ROUNDING * (abs(expected) + error)
+    assert_within("the products", products(cpu, portable, down, hidden), expected, allowed)
+
+
+@pytest.mark.parametrize("name", FIXED_POINT)
+def test_the_largest_sums_do_not_overflow(cpu, portable, name):
+    down = random_matrix(name, 16, 128)
+    down.codes[:] = 0x77 if name == "NVFP4" else 2 ** BITS[down.encoding.format] - 1
+    hidden = np.array([[255.0], [-255.0]]).repeat(128, axis=1)
+    expected, error = product(hidden, down.values)
+    allowed = error + BF16_ROUNDING * (abs(expected) + error)
+    assert_within("the products", products(cpu, portable, down, hidden), expected, allowed)
+
+
+@pytest.mark.parametrize("name", [*FIXED_POINT, "FP8"])
+def test_an_input_that_is_not_finite_spoils_all_of_its_row_and_no_other(cpu, portable, rng, name):
+    experts, choices = Experts.random(1, 272, 176, name), np.zeros((5, 1), int)
+    x, factors = random_rows(rng, 5, 272)
+    clean = experts.compute(cpu, portable, x, factors, choices)
+    x[[1, 2, 3], [0, 141, 271]] = np.inf, np.nan, -np.inf
+    results = experts.compute(cpu, portable, x, factors, choices)
+    assert not np.isfinite(results[1:4].astype(np.float32)).any()
+    assert_same_bits("the other rows", results[::4], clean[::4])
 
 
 @pytest.mark.parametrize(
