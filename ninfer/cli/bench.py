@@ -80,6 +80,20 @@ class Offloaded:
 
 
 @dataclass(frozen=True)
+class NgramTable:
+    nbytes: int
+    place: str
+
+    @classmethod
+    def of(cls, core: Core) -> Self | None:
+        if not (plan := core.plan.ngrams):
+            return None
+        is_fetched = core.inspect(lambda workspace: bool(workspace.ngrams and workspace.ngrams.records))
+        memory = "in unpinned host memory" if is_fetched else "in host memory"
+        return cls(plan.table.nbytes, memory if plan.cache_bytes is None else "on disk")
+
+
+@dataclass(frozen=True)
 class Report:
     model: str
     device: str
@@ -98,6 +112,7 @@ class Report:
     other_memory: int | None  # bytes in use on a GPU beyond weights, KV and state
     memory_growth: int | None  # how that changed after the start
     offload: Offloaded | None  # in the load that `decode` measured
+    ngram_table: NgramTable | None  # likewise
 
     def table(self) -> str:
         weights = " + ".join(f"{size_text(nbytes)} {format}" for format, nbytes in self.weight_bytes.items())
@@ -112,6 +127,8 @@ class Report:
             lines.append(f"Memory beyond weights, KV and state: {size_text(self.other_memory)}, {growth} since start.")
         if self.offload:
             lines.append(self.offload.describe())
+        if self.ngram_table:
+            lines.append(f"N-gram table: {size_text(self.ngram_table.nbytes)}, {self.ngram_table.place}.")
         experts = ""
         if any(row.experts for row in self.decode):
             experts = "  experts"
@@ -223,6 +240,7 @@ def _run(args: argparse.Namespace) -> None:
                 prefill = [benchmark.prefill(tokens) for tokens in args.prefill]
             if variant.spec == "none":
                 decode, offload = [benchmark.decode(*size, args.tokens) for size in decodes], Offloaded.of(core)
+                ngram_table = NgramTable.of(core)
             else:
                 drafts.append(core.plan.drafts)
                 timings[variant.spec_length_policy] = [benchmark.time_rounds(*size, args.tokens) for size in decodes]
@@ -249,6 +267,7 @@ def _run(args: argparse.Namespace) -> None:
         other_memory=after,
         memory_growth=None if before is None or after is None else after - before,
         offload=offload,
+        ngram_table=ngram_table,
     )
     print(json.dumps(asdict(report), indent=2) if args.json else report.table())
 

@@ -129,8 +129,8 @@ EXPERTS = Group("expert offload", (
 ))
 
 NGRAMS = Group("n-gram table", (
-    Option("--ngram-residency", "ngrams.residency", choice(CHOICES["ngram_residency"]),
-           "mapped keeps Flash-Next's table in host memory, stream on disk", default="auto"),
+    Option("--ngram-residency", "ngrams.residency", choice(CHOICES["ngram_residency"], "KIND"),
+           "mapped (in host memory) or stream (from disk)", default="auto"),
     Option("--ngram-cache", "ngrams.cache", _SIZE_OR_AUTO, "host memory for the rows of one on disk", default="auto"),
 ))
 

@@ -177,6 +177,9 @@ OWN_LOADING = [
     ("--expert-folder /e", "experts.folder = '/e'", "expert_folder", "/e"),
     ("--host-expert-share 0.5", "experts.host_share = 0.5", "host_expert_share", 0.5),
     ("--host-expert-share auto", "experts.host_share = 'auto'", "host_expert_share", None),
+    ("--ngram-residency stream", "ngrams.residency = 'stream'", "ngram_residency", "stream"),
+    ("--ngram-cache 1GiB", "ngrams.cache = '1GiB'", "ngram_cache", GIB),
+    ("--ngram-cache auto", "ngrams.cache = 'auto'", "ngram_cache", None),
     ("--disk-cache /c --no-prefix-reuse|--copy-drafts --spec none|--draft-model a/b --spec none", None, None, NOTICE),
 ]
 OWN_GENERATION = [

@@ -4,8 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from ninfer.backend import transfers
-from ninfer.errors import DeviceError
 from ninfer.ngrams.fetcher import Fetcher
 
 
@@ -18,14 +16,6 @@ def flash(tmp_path_factory):
     publish_flash(folder, config, table="nvfp4")
     publish_flash_mtp(folder, config)
     return SimpleNamespace(folder=folder, config=config, separator=config["eos_token_id"])
-
-
-@pytest.fixture
-def refuse_pinning(monkeypatch):
-    def refuse(*_):
-        raise DeviceError("out of memory")
-
-    return lambda: monkeypatch.setattr(transfers, "pin", refuse)
 
 
 @pytest.fixture

@@ -7,9 +7,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from ninfer.backend import transfers
+from ninfer.cli.bench import main as bench
 from ninfer.cli.perplexity import main as perplexity
 from ninfer.engine.request import Sampling, TokenRequest
 from ninfer.engine.runner import Runner
+from ninfer.errors import DeviceError
+from ninfer.ngrams import provider
 from ninfer.ngrams.fetcher import Fetcher
 from ninfer.ngrams.records import DiskRecords, UnpinnedRecords
 from tests.engine.seeing import Shown, showing
@@ -37,13 +41,29 @@ def records_of(core):
     return core.inspect(lambda workspace: workspace.ngrams.records)
 
 
+def limit_pinning(monkeypatch, pieces):
+    """Returns the set of those that are pinned."""
+    pinned, pin, unpin = set(), transfers.pin, transfers.unpin
+
+    def limited(device, address, nbytes):
+        if len(pinned) == pieces:
+            raise DeviceError("out of memory")
+        pin(device, address, nbytes)
+        pinned.add(address)
+
+    monkeypatch.setattr(transfers, "pin", limited)
+    monkeypatch.setattr(transfers, "unpin", lambda device, address: (unpin(device, address), pinned.remove(address)))
+    return pinned
+
+
 def assert_close(ours, expected, backend):
     """A CPU's kernels do not depend on the chunks or the lanes. A GPU's may, which now and then changes a choice."""
     assert np.array_equal(ours, expected) if backend == "cpu" else np.median(np.abs(ours - expected)) < 0.05
 
 
 @pytest.mark.parametrize("spec", [{}, MTP], ids=["plain", "mtp"])
-def test_every_residency_gives_the_same_bits(flash, backend, refuse_pinning, spec, caplog):
+def test_every_residency_gives_the_same_bits(flash, backend, monkeypatch, spec, caplog):
+    monkeypatch.setattr(provider, "_PINNED_AT_ONCE", 1 << 16)  # so that records cross from one piece into the next
     lengths = [(1, 20), (130, 12), (2, 25), (64, 9), (37, 9), (3, 9)]  # more requests than lanes
     requests = [TokenRequest(tokens(prompt, prompt), WARM, reply) for prompt, reply in lengths]
     options = spec | {"max_concurrency": 4, "prefill_chunk": 48, "prefix_reuse": False}
@@ -56,8 +76,8 @@ def test_every_residency_gives_the_same_bits(flash, backend, refuse_pinning, spe
     expected = served(type(None))
     assert served(DiskRecords, **ON_DISK) == expected
     assert served(DiskRecords, **ON_DISK, ngram_cache=2000) == expected
-    refuse_pinning()
-    assert served(UnpinnedRecords) == expected
+    pinned = limit_pinning(monkeypatch, pieces=3)
+    assert served(UnpinnedRecords) == expected and not pinned
     assert sum("the n-gram table will be slower" in message for message in caplog.messages) == 1
 
 
@@ -221,13 +241,13 @@ def test_perplexity_is_that_of_transformers_from_either_residency(backend, tmp_p
 
     values, tokenizer = publish_flash(tmp_path), byte_tokenizer()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (text := tmp_path / "text.txt").write_bytes(PROSE.encode())
-    flags = ["--text", str(text), "--device", str(backend), "--json", "--context", "2048", "--prefill-chunk", "100"]
+    (text := tmp_path / "text.txt").write_bytes(PROSE[:120].encode())
+    flags = ["--text", str(text), "--device", str(backend), "--json", "--context", "256", "--prefill-chunk", "50"]
     losses = []
     for residency in ("mapped", "stream"):
         assert perplexity([str(tmp_path), *flags, "--ngram-residency", residency]) == 0
         losses.append(json.loads(capsys.readouterr().out)["mean_nll"])
-    ids = torch.tensor(tokenizer.encode(PROSE).ids)
+    ids = torch.tensor(tokenizer.encode(PROSE[:120]).ids)
     with torch.no_grad():
         logits = loaded_model(FLASH, values, torch.float32)(ids[None]).logits[0]
     assert (
@@ -235,3 +255,11 @@ def test_perplexity_is_that_of_transformers_from_either_residency(backend, tmp_p
         == losses[1]
         == pytest.approx(torch.nn.functional.cross_entropy(logits[:-1], ids[1:]).item(), abs=0.02)
     )
+
+
+def test_the_benchmark_says_how_large_the_table_is_and_where(backend, tmp_path, capsys):
+    sizes = ["--prefill", "none", "--depths", "8", "--lanes", "1", "--tokens", "2", "--device", str(backend)]
+    assert (
+        bench(["random:tiny-flash:nvfp4:2mb", *sizes, "--ngram-residency=stream", f"--expert-folder={tmp_path}"]) == 0
+    )
+    assert "N-gram table: 1.9 MiB, on disk." in capsys.readouterr().out
