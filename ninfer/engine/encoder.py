@@ -46,10 +46,8 @@ class Encoder:
             half = grid.pictures // 2
             second_row = first_row + half * tokens // grid.pictures
             return self.run(pixels[:half], first_row) + self.run(pixels[half:], second_row)
-        program = self._tower.record(buffers, self.features[first_row : first_row + tokens])
         buffers.pixels.upload(pixels)
-        program.run()
-        return [program]
+        return self._tower.encode(buffers, self.features[first_row : first_row + tokens])
 
     def warm_up(self) -> list[Program]:
         """Kernels change with the row count, so it takes a small picture and a large one."""

@@ -118,11 +118,18 @@ class Tower:
         pieces = _carve(self._sizes(grid), lent)
         return None if pieces is None else self._buffers(grid, frames, *pieces)
 
-    def record(self, buffers: Buffers, features: Tensor) -> Program:
-        """A finished program, which fills `features`: BF16 [patches / 4, the decoder's width], maybe mapped."""
-        return self._unfinished(buffers, features).finish(buffers.scratch)
+    def encode(self, buffers: Buffers, features: Tensor) -> list[Program]:
+        """Queues programs that fill `features`: BF16 [patches / 4, the decoder's width], maybe mapped.
 
-    def _unfinished(self, buffers: Buffers, features: Tensor) -> Program:
+        Each is queued before the next is recorded, so the device need not wait for Python.
+        """
+        programs = []
+        for program in self._unfinished(buffers, features):
+            program.finish(buffers.scratch).run()
+            programs.append(program)
+        return programs
+
+    def _unfinished(self, buffers: Buffers, features: Tensor) -> Iterator[Program]:
         program, config = Program(self.places.arena.device), self.config
         residual, normed, grid = buffers.residual, buffers.normed, config.patching.grid_of(buffers.pixels.shape)
         first_norm, *next_norms = [*(block.attention_norm for block in self.blocks), self.merger_norm]
@@ -133,6 +140,8 @@ class Tower:
             vision_ops.add_affine(program, patches[rows], self.embedding, residual[rows], first_norm, normed[rows])
         for block, next_norm in zip(self.blocks, next_norms, strict=True):
             self._record_block(program, grid, buffers, block, next_norm)
+            yield program
+            program = Program(program.device)
 
         merged = normed.view((grid.patches // MERGED_PATCHES, MERGED_PATCHES * config.width))
         assert (features.shape[0], features.dtype) == (merged.shape[0], BF16), "the features do not fit the grid"
@@ -140,7 +149,7 @@ class Tower:
             inside = buffers.inner.view(merged[rows].shape)
             vision_ops.affine(program, merged[rows], self.merger_in, inside, Activation.GELU)
             vision_ops.affine(program, inside, self.merger_out, features[rows])
-        return program
+        yield program
 
     def _record_block(self, program: Program, grid: Grid, buffers: Buffers, block: Block, next_norm: LayerNorm) -> None:
         residual, normed = buffers.residual, buffers.normed
@@ -170,7 +179,8 @@ class Tower:
             self._buffers(grid, config.patching.frames, *pieces, arena.reserve((0,), np.uint8)),
             arena.reserve((patches // MERGED_PATCHES, config.outputs), BF16),
         )
-        return [_aligned(size) for size in (*(piece.nbytes for piece in pieces), trial.scratch_bytes)]
+        scratch_bytes = max(program.scratch_bytes for program in trial)
+        return [_aligned(size) for size in (*(piece.nbytes for piece in pieces), scratch_bytes)]
 
     def _buffers(self, grid: Grid, frames: int, *pieces: Tensor) -> Buffers:
         residual, normed, inner, scratch = pieces

@@ -120,6 +120,5 @@ def features_of(tower, pixels, lent=None, *, mapped=False):
     buffers = tower.borrow(grid, pixels.shape[1], lent or [poisoned(device, (tower.working_bytes(grid),))])
     features = poisoned(device, (grid.patches // 4, tower.config.outputs), BF16, mapped=mapped)
     buffers.pixels.upload(pixels)
-    program = tower.record(buffers, features)
-    program.run()
+    tower.encode(buffers, features)
     return features.download().astype(np.float32)
