@@ -67,6 +67,7 @@ def packages(name: str, folder: str) -> list[str]:
 setup(
     packages=packages("ninfer", "ninfer") + packages("ninfer_server", "server"),
     package_dir={"ninfer": "ninfer", "ninfer_server": "server"},
+    package_data={"ninfer_server.page.static": ["*.css", "*.html", "*.js", "*.svg"]},
     install_requires=DEPENDENCIES + (CUDA_DEPENDENCIES if make("print-architectures") else []),
     distclass=NativeDistribution,
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": WheelForAnyPython},

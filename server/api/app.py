@@ -1,5 +1,6 @@
 """Every route behind one door: the API key, the choice of protocol, request ids and CORS."""
 
+from .. import page
 from ..http.access import ApiKey, allow_any_origin
 from ..http.content import json_response
 from ..http.messages import HttpError, Request, Response
@@ -17,11 +18,11 @@ class App:
         self._core = context.service.core
         self._api_key = api_key
         self._cors = cors
-        self._openai = Router({_HEALTH: {"GET": self._health}, **openai.routes(context)})
+        self._openai = Router({_HEALTH: {"GET": self._health}, **openai.routes(context), **page.routes()})
         self._anthropic = Router(anthropic.routes(context))
 
     def admit(self, head: Request) -> None:
-        if self._api_key and head.path != _HEALTH and head.method != "OPTIONS":
+        if self._api_key and head.path != _HEALTH and head.method != "OPTIONS" and not page.is_public(head.path):
             self._api_key.check(head)
 
     async def respond(self, request: Request) -> Response:
