@@ -4,7 +4,7 @@ import queue
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -17,13 +17,9 @@ from ..backend.program import Program
 from ..cache.pool import pages_for
 from ..errors import RequestError
 from ..offload.stats import ExpertStats
-from ..weights.source import Source
 from .core import Core, Ticket
 from .expert_tally import ExpertTally, Touched
-from .options import EngineOptions
-from .plan import Plan
 from .request import Guide, Listener, Sampling, TokenRequest, Update
-from .startup import _plan_model, open_device
 from .workspace import Workspace
 
 SAMPLING = Sampling(temperature=1.0, top_k=20, top_p=0.95)  # what Qwen recommends
@@ -234,19 +230,6 @@ class Benchmark:
         return weights.nbytes / statistics.median(map(Event.seconds_since, marks[1:], marks))
 
 
-def plan_only(source: Source, options: EngineOptions) -> Plan:
-    """What a start with these options would plan. It loads nothing."""
-    with open_device(options) as device:
-        return _plan_model(device, source, options, None)[0]
-
-
-def limit_chunk(core: Core, rows: int) -> None:
-    """From now on, prompts are read in chunks of at most so many rows. The memory stays as it was planned."""
-    planned = core.plan.limits
-    limits = replace(planned, chunk=min(rows, planned.chunk), shared_chunk=min(rows, planned.shared_chunk))
-    core.inspect(lambda _: setattr(core._scheduler, "limits", limits))
-
-
 def _open_tally(workspace: Workspace, lanes: int, warm_up: int) -> None:
     if mixtures := workspace.model.mixtures:  # counted rounds are slow, so they must end well before the warm-up does
         workspace.tally = ExpertTally(workspace.device, mixtures, lanes, min(-(-warm_up // 2), _MOST_TALLIED_ROUNDS))
@@ -256,7 +239,7 @@ def _close_tally(workspace: Workspace) -> Touched | None:
     workspace.device.synchronize()
     tally, workspace.tally = workspace.tally, None
     if tally and workspace.offload:  # whose misses include those rounds'
-        workspace.offload.layout.usage.add(tally._uses.download().sum(axis=0))
+        workspace.offload.layout.usage.add(tally.uses().sum(axis=0))
     return tally.close() if tally else None
 
 

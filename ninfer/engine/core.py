@@ -94,6 +94,10 @@ class Core:
         """Runs `function` between two steps on the engine's thread, the only one that may use the device."""
         return self._call(partial(function, self._workspace))
 
+    def limit_chunk(self, rows: int) -> None:
+        """From now on, prompts are read in chunks of at most so many rows. The memory stays as it was planned."""
+        self._call(partial(self._scheduler.limit_chunk, rows))
+
     def cache_stats(self) -> CacheStats:
         """A snapshot that does not wait for the engine's thread."""
         stats, pages = self._caching.stats() if self._caching else CacheStats(), self._scheduler.pages

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..backend.device import Device
 from ..backend.memory import Arena, Tensor
@@ -35,9 +36,13 @@ class ExpertTally:
         self._taken += 1
         return self._uses[self._taken - 1]
 
+    def uses(self) -> NDArray[np.int32]:
+        """The rows that chose each expert, by round and layer."""
+        return self._uses.download()[: self._taken]
+
     def close(self) -> Touched | None:
         """None if there was no such round."""
-        uses = self._uses.download()[: self._taken]
+        uses = self.uses()
         self._uses.arena.release()
         if not self._taken:
             return None

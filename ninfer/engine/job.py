@@ -37,7 +37,7 @@ class Job:
     cached: int = 0
     _has_started: bool = False
     _has_finished: bool = False
-    _failure: NInferError | None = None  # which ends it with its next draw
+    _failure: NInferError | None = None  # which ends it when its next step completes
     _submitted_at: float = field(default_factory=time.perf_counter)
     _admitted_at: float | None = None
     _first_token_at: float | None = None
@@ -122,8 +122,13 @@ class Job:
     def note_admission(self) -> None:
         self._admitted_at = self._admitted_at or time.perf_counter()
 
-    def progress(self, prompt_read: int) -> Update:
+    def progress(self, prompt_read: int) -> Update | None:
+        """What there is to tell after a step that ended in mid-prompt."""
         assert self._admitted_at, "the job has not started"
+        if self._failure:
+            return self.abort("error", self._failure)
+        if self.output or not self.reports_progress:
+            return None
         return Update([], time.perf_counter() - self._admitted_at, 0.0, prompt_read=prompt_read, cached=self.cached)
 
     def fill_masks(self, drafts: Sequence[int], masks: NDArray[np.uint32]) -> int:
@@ -133,7 +138,7 @@ class Job:
         return 0
 
     def fail(self, error: NInferError) -> None:
-        """The next draw ends the job, and is not passed on."""
+        """The job ends when its next step completes, whose draw is not passed on."""
         self._failure = self._failure or error
 
     def accept(self, tokens: Sequence[int], drafted: int = 0, odds: Sequence[Odds] = ()) -> Update:

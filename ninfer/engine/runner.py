@@ -127,7 +127,7 @@ class Runner:
             self._encodings.popleft()
         self.guidance.check()
         self._workspace.check()
-        for lane in step.draws:
+        for lane in [*step.draws, *(lane for lane, _ in step.partway)]:
             if loss := self._workspace.loss(lane.slot):
                 lane.job.fail(loss)
         self._idle_events.append((start, end))

@@ -10,7 +10,7 @@ from bisect import insort_left, insort_right
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple, Protocol
@@ -62,7 +62,7 @@ class Step:
     new_pages: list[tuple[int, int, list[int]]] = field(default_factory=list)  # slot, index in its table, pages
     spans: list[tuple[int, int]] = field(default_factory=list)  # slot, and rows without the drafts
     draws: list[Lane] = field(default_factory=list)
-    reports: list[tuple[Lane, int]] = field(default_factory=list)  # in mid-prompt, with how much of it is then read
+    partway: list[tuple[Lane, int]] = field(default_factory=list)  # in mid-prompt, with how much of it is then read
     marked: list[Lane] = field(default_factory=list)  # those that it brings to a checkpoint
     charts: list[tuple[int, Job, slice]] = field(default_factory=list)  # slot, and the positions that its rows look at
     encoding: Encoding | None = None  # a step that has one runs the vision tower, and nothing else
@@ -89,7 +89,7 @@ class Scheduler:
         self, limits: Limits, policy: Policy | None = None, reuse: NoReuse | None = None, sight: Sight | None = None
     ) -> None:
         """A policy is needed if the limits leave a choice among kinds of round, and sight if jobs have pictures."""
-        self.limits = limits
+        self.limits = self._planned = limits
         self.waiting: deque[Job] = deque()
         self.running: dict[Job, Lane] = {}  # oldest first
         self.pauses = 0
@@ -102,6 +102,10 @@ class Scheduler:
         self._decode_is_due = False
         self._leaving: list[Lane] | None = None  # a list while departures are held
         self._refused_at: int | None = None  # `copies_done` at the last try to admit, unless something else is new
+
+    def limit_chunk(self, rows: int) -> None:
+        most = self._planned
+        self.limits = replace(most, chunk=min(rows, most.chunk), shared_chunk=min(rows, most.shared_chunk))
 
     def add(self, job: Job) -> None:
         insort_right(self.waiting, job, key=_PRIORITY)
@@ -151,9 +155,12 @@ class Scheduler:
         """Steps complete in the order in which they were handed out."""
         if self._policy and step.decode:
             self._policy.learn([len(draw.tokens) for draw in draws], seconds)
-        updates = [
-            (lane.job, lane.job.progress(read)) for lane, read in step.reports if self.running.get(lane.job) is lane
-        ]
+        updates = []
+        for lane, read in step.partway:
+            if self.running.get(lane.job) is lane and (news := lane.job.progress(read)):
+                updates.append((lane.job, news))
+                if news.finish:
+                    self.remove(lane.job)
         for lane, draw in zip(step.draws, draws, strict=True):
             if self.running.get(lane.job) is not lane:  # it stopped or was cancelled meanwhile
                 continue
@@ -306,5 +313,5 @@ class Scheduler:
             step.draws.append(lane)
             lane.decoding = True
             lane.known += 1
-        elif lane.job.reports_progress and not lane.job.output:
-            step.reports.append((lane, lane.processed))
+        else:
+            step.partway.append((lane, lane.processed))

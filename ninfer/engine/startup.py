@@ -61,7 +61,7 @@ def load_model(
     device: Device, source: Source, options: EngineOptions, token_count: int | None = None
 ) -> tuple[Plan, Workspace]:
     """Close the workspace before the device."""
-    plan, workspace, loader = _plan_model(device, source, options, token_count)
+    plan, workspace, loader = plan_model(device, source, options, token_count)
     offload = workspace.offload
     workers = place_expert_workers(device, options.threads) if offload else None
     for line in (f"{source.name} on {device.name}", *plan.describe(), *device.describe_placement()):
@@ -87,7 +87,13 @@ def load_model(
     return plan, workspace
 
 
-def _plan_model(
+def plan_only(source: Source, options: EngineOptions) -> Plan:
+    """What a start with these options would plan. It loads nothing."""
+    with open_device(options) as device:
+        return plan_model(device, source, options, None)[0]
+
+
+def plan_model(
     device: Device, source: Source, options: EngineOptions, token_count: int | None
 ) -> tuple[Plan, Workspace, Loader]:
     """With the best strategy that the options allow and, under `auto`, that fits."""
@@ -113,7 +119,7 @@ def _plan_model(
     if not model.mixtures:
         if is_offload_asked_for(options):
             log.warning("%s has no experts to offload, so the options for that are ignored", source.name)
-            return _plan_model(
+            return plan_model(
                 device, source, replace(options, expert_cache=None, host_expert_capacity=None), token_count
             )
         residences = [each for each in residences if not each.offloads]

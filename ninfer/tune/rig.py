@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from ..engine.benchmark import SAMPLING, checked, limit_chunk
+from ..engine.benchmark import SAMPLING, checked
 from ..engine.core import Core
 from ..engine.options import EngineOptions
 from ..engine.request import TokenRequest, Update
@@ -67,7 +67,7 @@ class Rig:
                 self._load(replace(options, prefill_chunk=self.core.plan.limits.chunk))
         if (options.threads, options.host_expert_share) != (self._options.threads, self._options.host_expert_share):
             self.core.inspect(partial(_employ, options, *self.placement(options.threads)))
-        limit_chunk(self.core, options.prefill_chunk or self.core.plan.limits.chunk)
+        self.core.limit_chunk(options.prefill_chunk or self.core.plan.limits.chunk)
         self._options = options
 
     def decode(self, seconds: float, deadline: Deadline) -> Run:

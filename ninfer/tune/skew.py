@@ -8,8 +8,8 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from ..engine.benchmark import plan_only
 from ..engine.options import EngineOptions
+from ..engine.startup import plan_only
 from ..errors import RequestError
 from ..models.config import Config
 from ..weights.matrices import MatrixSource, Noise, Run, Stacked

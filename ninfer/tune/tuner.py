@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..engine.benchmark import plan_only
 from ..engine.options import EngineOptions
+from ..engine.startup import plan_only
 from ..errors import DeviceError, RequestError
 from ..host.placed_device import read_topology
 from ..weights.source import Source

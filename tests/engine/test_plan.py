@@ -78,7 +78,7 @@ def test_a_240k_request_with_two_lanes_and_mtp_fits_31_gib(backend):
         if not device.is_gpu:
             device.free_bytes = lambda: 200 * GIB
         source = open_source("random:qwen3.8-27b:mixed")
-        plan, *_ = startup._plan_model(device, source, EngineOptions(**options), 248077)
+        plan, *_ = startup.plan_model(device, source, EngineOptions(**options), 248077)
     assert plan.limits.context == 245760
     assert plan.total <= 31 * GIB
 
@@ -87,7 +87,7 @@ def fitted(backend, model, **options):
     with Device(backend) as device:
         if not device.is_gpu:
             device.free_bytes = lambda: 200 * GIB
-        return startup._plan_model(device, open_source(model), EngineOptions(spec="mtp", **options), 248077)[0]
+        return startup.plan_model(device, open_source(model), EngineOptions(spec="mtp", **options), 248077)[0]
 
 
 @pytest.mark.parametrize("format", ["int4", "int4-zeros", "nvfp4"])

@@ -30,7 +30,7 @@ def planned(backend, monkeypatch, tmp_path):
         options = EngineOptions(**{"spec": "none", "expert_folder": tmp_path} | options)
         with Device(backend) as device:
             device.is_gpu, device.total_bytes, device.free_bytes = True, int(79.6 * GIB), lambda: int(79.1 * GIB)
-            return startup._plan_model(device, open_source(model), options, 248077)[0]
+            return startup.plan_model(device, open_source(model), options, 248077)[0]
 
     return planned
 

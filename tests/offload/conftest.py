@@ -29,6 +29,6 @@ def sizes(mixture, backend):
     """Of the experts in this backend's layout."""
     with Device(backend) as device:
         options = EngineOptions(expert_cache=0, max_context=64, spec="none")
-        store = startup._plan_model(device, open_source(str(mixture.folder)), options, None)[0].experts.store
+        store = startup.plan_model(device, open_source(str(mixture.folder)), options, None)[0].experts.store
     assert len(set(store.expert_bytes)) == 2
     return SimpleNamespace(slot=max(store.expert_bytes), whole=store.host_bytes, least_on_host=store.least_host_bytes)

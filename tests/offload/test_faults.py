@@ -55,6 +55,22 @@ def test_a_failed_read_leaves_no_checkpoint_and_the_engine_serves_on(on_disk, di
     assert resumed.last.cached and resumed.tokens == again.tokens
 
 
+def test_a_loss_in_mid_prompt_ends_the_request_before_the_rest_is_read(on_disk, disk):
+    with on_disk(prefill_chunk=32) as core:
+        disk.bad = set(range(44))
+        [failed] = generate(core, LONG)
+        assert "could not be read from the disk" in str(failed.last.error)
+        core.inspect(lambda workspace: workspace.device.synchronize())
+        layers, chosen = core.inspect(
+            lambda workspace: (workspace.offload.layout.shape[0], workspace.offload.layout.chosen)
+        )
+        assert core.expert_stats().lookups <= 2 * 32 * layers * chosen  # the step that failed, and one behind it
+
+        disk.bad = set()
+        [again] = generate(core, LONG)
+    assert (again.last.finish, again.last.cached) == ("length", 0)
+
+
 def test_only_the_requests_that_need_a_lost_expert_fail(backend, tmp_path, disk):
     needs, spared = (TokenRequest([token], Sampling(logit_bias={token: 100}), 3) for token in (5, 6))
     with start("random:tiny-moe", backend, TOKENS, expert_cache=0, max_context=64) as core:

@@ -22,7 +22,7 @@ def planned(backend, monkeypatch):
     def planned(model="random:qwen3.6-35b-a3b:nvfp4", card=80 * GIB, is_gpu=True, **options):
         with Device(backend) as device:
             device.is_gpu, device.total_bytes, device.free_bytes = is_gpu, card, lambda: card - CUDA_CONTEXT
-            return startup._plan_model(device, open_source(model), EngineOptions(**options), 248077)[0]
+            return startup.plan_model(device, open_source(model), EngineOptions(**options), 248077)[0]
 
     return planned
 

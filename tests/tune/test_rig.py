@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from ninfer.backend.device import Device
-from ninfer.engine.benchmark import plan_only
 from ninfer.engine.options import EngineOptions
 from ninfer.engine.request import TokenRequest
+from ninfer.engine.startup import plan_only
 from ninfer.tune import machine
 from ninfer.tune.clock import Deadline, OutOfTimeError
 from ninfer.tune.rig import Rig
