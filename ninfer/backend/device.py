@@ -4,6 +4,7 @@ import ctypes.util
 import importlib.util
 import os
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -67,6 +68,7 @@ class Device:
         check(library().ninfer_device_open(ffi.new("NinferDeviceOptions*", options), opened))
         self.handle = opened[0]
         self._resources: weakref.WeakKeyDictionary[Resource, None] = weakref.WeakKeyDictionary()  # oldest first
+        self._abandoned: deque[Resource] = deque()
         info = self._info()
         self.name = text_of(info.name)
         self.compute_capability: int = info.compute_capability
@@ -93,6 +95,14 @@ class Device:
 
     def synchronize(self) -> None:
         Event(self).record().wait()
+
+    def abandon(self, resource: "Resource") -> None:
+        """Keeps it until `release_abandoned` or `close`. Any thread may call this, and it never waits."""
+        self._abandoned.append(resource)
+
+    def release_abandoned(self) -> None:
+        while self._abandoned:
+            self._abandoned.popleft().release()
 
     def close(self) -> None:
         if self.handle is not None:

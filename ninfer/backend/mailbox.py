@@ -35,6 +35,10 @@ class Mailbox:
     def rows(self) -> int:
         return self.x.shape[0]
 
+    def holds(self, rows: int, chosen: int, width: int) -> bool:
+        """Whether a batch has room for its misses. The op knows only the addresses."""
+        return rows <= self.rows and rows * (chosen + 1) <= self.pairs.shape[0] and width == self.x.shape[1]
+
     def fields(self) -> Fields:
         pointers = {name: getattr(self, name).pointer for name in ("plea", "pairs", "x", "factors", "results")}
         return pointers | {"timeout_microseconds": round(self.timeout_seconds * 1e6)}

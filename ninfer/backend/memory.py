@@ -1,6 +1,7 @@
 """Device memory: laid out first and allocated once, so that a plan is known before anything is loaded."""
 
 import math
+import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,9 @@ class Arena:
     """Hands out tensors, then backs them all with one zeroed allocation.
 
     Before `commit`, tensors have sizes and can be recorded in a program that is only measured.
+
+    Freeing waits for the queue, where an op may be waiting for whichever thread the cycle collector runs on. So the
+    memory of an arena that is dropped without `release` lasts until the device's next commit, or until it closes.
     """
 
     def __init__(self, device: Device, *, mapped: bool = False) -> None:
@@ -40,10 +44,12 @@ class Arena:
         space = constants.NINFER_MAPPED_MEMORY if self.mapped else constants.NINFER_DEVICE_MEMORY
         size = max(self.nbytes, ALIGNMENT)
         memory = ffi.new("void**")
+        self.device.release_abandoned()
         with self.device.nearby() if self.mapped else nullcontext():
             check(library().ninfer_allocate(self.device.handle, space, size, memory))
         self.base = int(ffi.cast("uintptr_t", memory[0]))
         self._allocation = Resource(self.device, library().ninfer_free, self.device.handle, space, memory[0], size)
+        weakref.finalize(self, self.device.abandon, self._allocation).atexit = False
 
     @property
     def live(self) -> bool:

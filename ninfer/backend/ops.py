@@ -139,6 +139,10 @@ def experts(
 ) -> None:
     """A row of FP32 `logits` has one for each routed expert, and then the shared one's. `uses` is int32 [experts]."""
     assert residual.values.shape[1] == shared.gate_up.inputs, "the residual stream does not fit the experts"
+    if whereabouts and whereabouts.mailbox:
+        assert whereabouts.mailbox.holds(batch.rows.shape[0], chosen, shared.gate_up.inputs), (
+            "the batch overflows the mailbox"
+        )
     program.record(
         "NinferExperts",
         batch=batch.fields(),

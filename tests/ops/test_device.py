@@ -1,5 +1,7 @@
 """Memory, the queue and programs, and the sizes that they refuse."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,7 @@ from ninfer.backend.program import Program
 from ninfer.errors import DeviceError
 
 from .compare import assert_same_bits
+from .offload import await_true
 
 
 def test_the_device_describes_itself(device):
@@ -31,6 +34,25 @@ def test_new_memory_is_zeroed_and_aligned(device, mapped):
         assert not tensor.download().any()
         tensor.fill_bytes(7)
         arena.release()
+
+
+def test_collecting_an_arena_waits_for_no_op_and_the_next_commit_frees_it(rig):
+    """The collector may run on the very thread that an op waits for."""
+    signal = rig.allocate((1,), SIGNAL, mapped=True)
+    stall = rig.program(lambda program: (ops.post(program, signal), ops.wait(program, signal, 30)))
+    arena, state = Arena(rig.device), signal.host_array()[0]
+    arena.commit()
+    arena.cycle, freeing = arena, arena._allocation.release
+    stall.run()
+    await_true(lambda: state["posted"])
+    del arena
+    gc.collect()
+    was_kept = freeing.alive
+    state["answered"] = state["posted"]
+    rig.device.synchronize()
+    assert was_kept and not state["failed"]
+    rig.allocate((1,), np.uint8)
+    assert not freeing.alive
 
 
 def test_an_impossible_allocation_fails_and_leaves_the_device_usable(rig):

@@ -110,3 +110,10 @@ def test_a_wait_without_an_answer_ends_and_every_later_miss_is_lost_at_once(rig,
         step.check_every_run(lost=range(2, 8))
     assert plea.failed
     assert len(pleas) + bool(plea.miss_count) == 1
+
+
+def test_a_batch_must_fit_the_mailbox(rig, rng):
+    mixture = Scattered(rig, experts=10, chosen=3, width=64, hidden=32)
+    step = Step(mixture, mixture.random_rows(rng, 4), new_mailbox(rig, 4, mixture), padding=1)
+    with pytest.raises(AssertionError, match="overflows the mailbox"):
+        rig.program(step.record)
