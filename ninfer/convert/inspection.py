@@ -4,7 +4,7 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from ..backend.device import Device
 from ..engine.options import EngineOptions
@@ -17,7 +17,7 @@ from ..weights.files import map_tensors, shard_names
 from ..weights.source import Source
 from . import listing
 from .listing import Entry
-from .needs import CHUNK, Hollow, Needs, as_estimated, as_laid_out
+from .needs import CHUNK, Hollow, Needs, as_estimated, as_laid_out, tower_bytes
 from .survey import is_drafter, survey
 
 _CONTEXTS = (4096, 32768, 131072)
@@ -61,14 +61,25 @@ class Inspection:
             ("weights", needs.weights, "the decoder's, as stored" if self.problem else drafter),
             ("state", needs.state, "for each lane"),
             ("buffers", needs.buffers, f"prefill in chunks of {CHUNK:,}"),
+            ("tower", needs.tower, "with --vision, which the sums below leave out"),
         ]
         lines = ["", "GPU memory, estimated from the config" if self.problem else "GPU memory"]
         lines += [report_line(name, size, note).rstrip() for name, size, note in rows if size is not None]
         if table := self.parts.get("n-gram table"):
             lines.append(f"  The n-gram table, {size_text(sum(table.values()))}, stays in host memory or on disk.")
-        tables = {"KV cache, by context and --kv-dtype": 0}
+        if lean := needs.offloaded:
+            lines += [
+                "",
+                "With the experts offloaded",
+                report_line("weights", lean.weights, "in place of those above"),
+                report_line("windows", lean.windows, "for prefill. Any spare GPU memory caches experts"),
+                report_line("host", lean.host, "of host memory, of which the disk can replace most"),
+            ]
+        tables, working = {"KV cache, by context and --kv-dtype": 0}, needs.state + (needs.buffers or 0)
         if needs.weights is not None:
-            tables["Together, for one lane"] = needs.weights + needs.state + (needs.buffers or 0)
+            tables["Together, for one lane"] = needs.weights + working
+        if lean:
+            tables["The same, with the experts offloaded and none cached"] = lean.weights + lean.windows + working
         for title, fixed in tables.items():
             lines += ["", title, f"  {'tokens':>9}" + "".join(f"{kind:>12}" for kind in needs.kv_per_token)]
             for context, sizes in self.kv_by_context(needs).items():
@@ -91,7 +102,9 @@ def inspect(source: Source, model: str, options: EngineOptions) -> Inspection:
             entries, checkpoint = _contents(source, model, device)
             if is_drafter(source):
                 raise ModelError("it is a drafter; give it with --draft-model")
-            needs = as_laid_out(config, checkpoint or source.open_checkpoint(), options, device)
+            checkpoint = checkpoint or source.open_checkpoint()
+            needs = as_laid_out(config, checkpoint, options, device)
+            needs = replace(needs, tower=tower_bytes(source, checkpoint, device))
         except ModelError as error:
             problem = str(error)
     if problem and not is_drafter(source):

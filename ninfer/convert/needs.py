@@ -13,22 +13,35 @@ from ..backend.operands import CONV_WIDTH, PAGE_TOKENS, Encoding, Format
 from ..backend.stream_ops import RecordFormat
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
+from ..engine.offloading import lay_out_offload
 from ..engine.options import CHOICES, EngineOptions
 from ..engine.scheduler import Limits
-from ..engine.speculation import NO_DRAFTS, with_drafter
+from ..engine.speculation import NO_DRAFTS, Strategy, with_drafter
 from ..engine.workspace import Workspace, lay_out_state
 from ..errors import ModelError
+from ..models import vision
 from ..models.architectures import builder_for
 from ..models.config import Config
+from ..models.decoder import Decoder
 from ..models.formats import StateFormats
 from ..models.layers import Attention
 from ..weights.checkpoint import Checkpoint
 from ..weights.loader import Loader, Tables
 from ..weights.matrices import MatrixSource, Noise, Quantized
 from ..weights.ngram_table import HashConstants, Shard, StoredTable
+from ..weights.source import Source
 from .listing import Entry
 
 CHUNK = 1024  # the engine takes a larger one only from memory that it has to spare
+
+
+@dataclass(frozen=True)
+class Offloaded:
+    """Bytes, with the routed experts off the device and no cache of them."""
+
+    weights: int
+    windows: int
+    host: int  # the experts, of which the disk can hold most, and an embedding that is not also the head
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,8 @@ class Needs:
     buffers: int | None
     kv_per_token: dict[str, int]  # by --kv-dtype
     drafter: str | None = None  # whose memory is included
+    offloaded: Offloaded | None = None  # of a mixture
+    tower: int | None = None  # what --vision adds to the weights
 
 
 class Hollow:
@@ -75,9 +90,12 @@ def as_laid_out(config: Config, checkpoint: Checkpoint, options: EngineOptions, 
         for name in (options.quantize, options.quantize_embedding, options.quantize_head)
     )
 
+    def lay_out(loader: Loader) -> tuple[Decoder, Strategy]:
+        model = builder_for(config)(config, loader, StateFormats.named("bf16", options.linear_state_dtype))
+        return model, with_drafter(None, config, loader, model, options, model.head.outputs) or NO_DRAFTS
+
     loader = Loader(device, checkpoint, quantize, Tables(embedding, head))
-    model = builder_for(config)(config, loader, StateFormats.named("bf16", options.linear_state_dtype))
-    strategy = with_drafter(None, config, loader, model, options, model.head.outputs) or NO_DRAFTS
+    model, strategy = lay_out(loader)
     layout, drafter = lay_out_state(model, strategy.speculation), strategy.speculation.drafter
     parts = [*model.layers, *(drafter.stateful if drafter else ())]
     paged = [part for part in parts if isinstance(part, Attention) and part.paged_bytes]
@@ -87,7 +105,23 @@ def as_laid_out(config: Config, checkpoint: Checkpoint, options: EngineOptions, 
     workspace = Workspace(device, model, limits, model.head.outputs, strategy.speculation)
     state = layout.slots.block_bytes
     buffers = workspace.arena.nbytes - state - limits.pages * layout.pages.block_bytes
-    return Needs(loader.arena.nbytes, state, buffers, kv_per_token, drafter.kind if drafter else None)
+    offloaded = None
+    if model.mixtures:
+        lean = loader.afresh(Tables(embedding, head, embedding_on_host=True), offloads=True)
+        windows = lay_out_offload(device, lay_out(lean)[0], limits, options).layout.arena.nbytes
+        experts = sum(len(layer.routed) * layer.routed.expert_bytes for layer in model.mixtures)
+        offloaded = Offloaded(lean.arena.nbytes, windows, experts + lean.host_arena.nbytes)
+    return Needs(loader.arena.nbytes, state, buffers, kv_per_token, drafter.kind if drafter else None, offloaded)
+
+
+def tower_bytes(source: Source, checkpoint: Checkpoint, device: Device) -> int | None:
+    """None if there is no tower that NInfer runs."""
+    loader = Loader(device, checkpoint)
+    try:
+        vision.build(source, loader)
+    except ModelError:
+        return None
+    return loader.arena.nbytes
 
 
 def _kv_per_token(layers: Iterable[Attention], kv_dtype: str) -> int:

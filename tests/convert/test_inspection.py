@@ -12,9 +12,9 @@ import torch
 
 from ninfer.backend.device import Device
 from ninfer.convert import listing
-from ninfer.convert.needs import Hollow, as_laid_out
+from ninfer.convert.needs import Hollow, as_laid_out, tower_bytes
 from ninfer.engine.options import EngineOptions
-from ninfer.engine.startup import load_model
+from ninfer.engine.startup import load_model, plan_only
 from ninfer.models.config import Config
 from ninfer.weights.files import map_tensors
 from ninfer.weights.source import open_source
@@ -94,6 +94,28 @@ def test_memory_is_what_the_engine_plans(qwen, inspected, quantize):
     assert (memory["weights"], memory["state"]) == (plan.weights, plan.state)
     assert memory["kv_by_context"]["4096"]["fp8"] == plan.kv
     assert list(memory["kv_by_context"]) == ["4096", "8192"]
+
+
+def test_offload_and_the_tower_take_what_the_engine_plans(inspected, capsys):
+    model = "random:tiny-moe:nvfp4"
+    memory, source = inspected(model)["memory"], open_source(model)
+    plan = plan_only(source, EngineOptions(device="cpu", max_context=1024, expert_cache=0))
+    seeing = plan_only(source, EngineOptions(device="cpu", max_context=1024, vision=True))
+    host = plan.experts.store.host_bytes + plan.host_weights
+    assert memory["offloaded"] == {"weights": plan.weights, "windows": plan.experts.device_bytes, "host": host}
+    assert memory["weights"] + memory["tower"] == seeing.weights
+    assert inspected("random:tiny")["memory"]["offloaded"] is None
+
+    assert run("--inspect", model) == 0
+    text = capsys.readouterr().out
+    assert "offloaded and none cached" in text and "with --vision" in text
+
+
+def test_the_tower_of_a_model_that_is_still_on_the_hub(test_data, inspected):
+    folder = test_data / "models/tiny-qwen3.5"
+    hollow = Hollow(listing.of_tensors(map_tensors(folder), config_of(folder)))
+    with Device("cpu") as device:
+        assert tower_bytes(open_source(str(folder)), hollow, device) == inspected(folder)["memory"]["tower"] > 0
 
 
 def test_the_27b_as_text(capsys):
