@@ -11,6 +11,7 @@ from PIL import Image
 
 from ninfer.errors import ModelError
 from ninfer.media import Preprocessing
+from ninfer.media.resize import resize_into
 from ninfer.media.sampling import sample
 
 from .samples import decoded, noise, opened, saved, video
@@ -110,6 +111,46 @@ def test_a_videos_pixels_are_within_two_levels_of_torchs(library, height, width)
     expected = torch.nn.functional.interpolate(planes, (96, 160), mode="bicubic", antialias=True).permute(0, 2, 3, 1)
     error = np.abs(decoded(library, data, "video").reshape(4, 96, 160, 3) - expected.numpy().astype(int))
     assert error.max() <= 2 and error.mean() < 0.01
+
+
+def video_processor(video_oracle):
+    pytest.importorskip("torchvision")
+    return video_oracle.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 25_165_824}, **PUBLISHED)
+
+
+def assert_patches_agree(pixels, expected):
+    pairs, _, height, width, _ = pixels.shape
+    assert [[pairs, height // 16, width // 16]] == expected["video_grid_thw"].tolist()
+    blocks = pixels.reshape(pairs, 2, height // 32, 2, 16, width // 32, 2, 16, 3)
+    patches = blocks.transpose(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 1536)
+    error = np.abs(patches - np.rint((expected["pixel_values_videos"].numpy() + 1) * 127.5))
+    assert error.max() <= 2 and error.mean() < 0.01
+
+
+CLIPS = [(7, 10, 90, 170), (25, 10, 110, 146), (30, 8, 64, 96), (12, 2, 250, 34)]  # frames, rate, height, width
+
+
+@pytest.mark.parametrize(("total", "rate", "height", "width"), CLIPS)
+def test_frames_give_the_patches_of_the_video_processor(video_oracle, total, rate, height, width):
+    """For a machine that has torchvision but no PyAV."""
+    frames = np.stack([noise(height, width, seed=seed) for seed in range(total)])
+    expected = video_processor(video_oracle)(frames, video_metadata=[{"total_num_frames": total, "fps": rate}])
+    chosen, timestamps = sample(np.arange(total), 1, Fraction(1, rate), [Fraction(rate)], VIDEO)
+    size = VIDEO.frame_size(height, width, len(timestamps))
+    pixels = np.empty((len(chosen), *size, 3), np.uint8)
+    for out, index in zip(pixels, chosen, strict=True):
+        resize_into(out, Image.fromarray(frames[index]), None, width_first=True)
+    assert_patches_agree(pixels.reshape(-1, 2, *size, 3), expected)
+
+
+@pytest.mark.parametrize(("total", "rate", "height", "width"), CLIPS)
+def test_a_file_gives_the_patches_of_the_video_processor(library, video_oracle, total, rate, height, width):
+    processor, av = video_processor(video_oracle), pytest.importorskip("av")
+    data = video([noise(height, width, seed=seed) for seed in range(total)], rate=rate)
+    with av.open(io.BytesIO(data)) as container:
+        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    expected = processor(frames, video_metadata=[{"total_num_frames": total, "fps": rate}])
+    assert_patches_agree(decoded(library, data, "video"), expected)
 
 
 def test_the_defaults_are_the_published_settings(test_data):
