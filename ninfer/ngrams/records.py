@@ -38,11 +38,15 @@ class DiskRecords:
     def __init__(self, files: TableFiles, cache: RowCache) -> None:
         self.files = files
         self.foresight = cache.capacity // 2
+        self.lookups = self.misses = 0  # of the rows that steps needed. Any thread may read them
         self._cache = cache
         self._record_bytes = files.table.record_bytes
 
     def get(self, entries: NDArray[np.int64], out: NDArray[np.uint8] | None) -> Failure | None:
         missed = self._cache.get(entries, out)
+        if out is not None:
+            self.lookups += len(entries)
+            self.misses += len(missed)
         if not len(missed):
             return None
         absent = entries[missed]

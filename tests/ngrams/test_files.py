@@ -66,6 +66,9 @@ def test_a_block_is_read_once_however_many_want_it_and_then_not_again(tmp_path):
         assert disk.files.blocks_read == 3
         assert np.array_equal(got(disk.get, entries, 160)[0], records[entries])
         assert disk.files.blocks_read == 3
+        assert (disk.lookups, disk.misses) == (8, 0)
+        got(disk.get, [3, 500], 160)
+        assert (disk.lookups, disk.misses) == (10, 1)
 
 
 @pytest.mark.parametrize("cache_bytes", [0, 1500, 40_000])
