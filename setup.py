@@ -20,6 +20,7 @@ DEPENDENCIES = [
     "numpy>=2.0",
     "orjson>=3.10",
     "pillow>=11.0",
+    "prometheus-client>=0.22",
     "pyhwloc>=3.0.1,<4; python_version >= '3.12' and sys_platform == 'linux' and platform_machine == 'x86_64'",
     "tokenizers>=0.23,<1",
     "tqdm>=4.66",

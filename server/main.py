@@ -10,7 +10,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 
 from ninfer.cli.catalog import SERVE
 from ninfer.cli.generation import open_service
@@ -23,9 +23,15 @@ from .api.context import Context
 from .http.access import ApiKey
 from .http.limits import Limits
 from .http.server import BACKLOG, serve
+from .monitor.ledger import Ledger
+from .monitor.reporting import reporting
+from .monitor.request_log import RequestLog
 
 _DEFAULTS = {"max_concurrency": "4", "max_pending_requests": "256", "prefix_reuse": "true", "seed": "random"}
 _OTHER_FILES = 256  # descriptors for everything but connections
+_LEAST_SURPLUS = 64  # of those, for connections that are being refused
+_POLL_SECONDS = 0.25
+_FAILED_SECONDS = 2.0  # that the port stays open after a failure, so that /health and /metrics can tell of it
 
 log = logging.getLogger("ninfer")
 
@@ -41,10 +47,15 @@ def make_parser() -> CommandParser:
 
 
 def _limits(args: argparse.Namespace) -> Limits:
+    room = _reserve_connections(args.max_connections + Limits.max_surplus)
+    served = min(args.max_connections, room)
+    if served < args.max_connections:
+        log.warning("the limit on open files leaves room for only %d connections", served)
     return Limits(
         max_body=args.max_request_size,
         max_buffered=max(Limits.max_buffered, 2 * args.max_request_size),
-        max_connections=_reserve_connections(args.max_connections),
+        max_connections=served,
+        max_surplus=room - served + _LEAST_SURPLUS,
         drain_seconds=args.drain_timeout,
     )
 
@@ -54,17 +65,23 @@ def _reserve_connections(wanted: int) -> int:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     files = min(wanted + _OTHER_FILES, hard)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, files), hard))
-    room = max(files - _OTHER_FILES, 1)
-    if room < wanted:
-        log.warning("the limit of %d open files leaves room for only %d connections", hard, room)
-    return room
+    return max(files - _OTHER_FILES, 1)
 
 
 def run(args: argparse.Namespace, on_ready: Callable[[Context, int], None] | None = None) -> None:
-    """Serves until SIGTERM, and then closes the engine. `on_ready` is also told the port, and must not block."""
-    # The port comes first, so that a taken one is not discovered after minutes of loading.
-    with _listen(args.host, args.port) as listener, closing(open_service(args, for_strangers=True)) as service:
+    """Serves until SIGTERM, and then closes the engine. `on_ready` is also told the port, and must not block.
+
+    If the engine fails, the process ends with status 1.
+    """
+    # The port and the log come first, so that a fault in either is not discovered after minutes of loading.
+    with (
+        _listen(args.host, args.port) as listener,
+        open_request_log(args) as request_log,
+        closing(open_service(args, for_strangers=True)) as service,
+    ):
         service.warm_up()
+        if args.stall_timeout:
+            service.core.watch(args.stall_timeout)
         context = Context(
             service,
             model_id=args.model_id or service.name,
@@ -72,13 +89,27 @@ def run(args: argparse.Namespace, on_ready: Callable[[Context, int], None] | Non
             store_max_records=args.response_store_max_records,
             store_max_size=args.response_store_max_size,
             open_responses_events=args.responses_events == "open-responses",
+            ledger=Ledger(request_log),
         )
         app = App(context, api_key=ApiKey(args.api_key) if args.api_key else None, cors=bool(args.cors))
         # A full collection holds up every stream while it walks the heap, so leave out all that has been loaded.
         gc.freeze()
         if on_ready:
             on_ready(context, listener.getsockname()[1])
-        asyncio.run(_serve(listener, app, _limits(args), context.model_id))
+        with reporting(app.monitor, args.stats_interval):
+            asyncio.run(_serve(listener, app, _limits(args), context))
+    if failure := service.core.failure:
+        print(f"ninfer-serve: {failure}", file=sys.stderr, flush=True)
+        os._exit(1)  # an ordinary exit would wait for threads, and for a driver, that may never answer
+
+
+def open_request_log(args: argparse.Namespace) -> AbstractContextManager[RequestLog | None]:
+    if not (path := args.request_log_jsonl):
+        return nullcontext()
+    with suppress(OSError):
+        if path.samefile(os.path.expanduser(args.model)):
+            raise NInferError(f"--request-log-jsonl {path} is the model")
+    return closing(RequestLog(path))
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -95,18 +126,26 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _serve(listener: socket.socket, app: App, limits: Limits, model_id: str) -> None:
+async def _serve(listener: socket.socket, app: App, limits: Limits, context: Context) -> None:
     stop = asyncio.Event()
 
     def drain() -> None:
         log.info("stopping: open requests have %g s to finish", limits.drain_seconds)
         stop.set()
 
+    async def stop_on_failure() -> None:
+        while not context.service.core.failure:
+            await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.sleep(_FAILED_SECONDS)
+        stop.set()
+
+    watching = asyncio.create_task(stop_on_failure())
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain)
     host, port = listener.getsockname()[:2]
-    log.info("serving %s at http://%s:%d/v1", model_id, f"[{host}]" if ":" in host else host, port)
+    log.info("serving %s at http://%s:%d/v1", context.model_id, f"[{host}]" if ":" in host else host, port)
     if unfinished := await serve(listener, app, limits, stop):
         log.warning("requests that were cut off: %d", unfinished)
+    watching.cancel()
 
 
 if __name__ == "__main__":

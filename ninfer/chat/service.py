@@ -16,7 +16,7 @@ from ..engine.core import Core
 from ..engine.options import EngineOptions
 from ..engine.request import Listener, TokenRequest, Update
 from ..errors import NInferError, RequestError
-from ..media import MediaError
+from ..media import MediaError, MediaLibrary
 from ..weights.source import open_source
 from .album import Album
 from .checkpoint import read_text, read_text_files
@@ -74,6 +74,7 @@ class ChatService:
         self._guides = Guides(files.tokenizer, self._model_defaults.stop_tokens)
         self._guide_threads = ThreadPoolExecutor(_GUIDE_THREADS, "ninfer-guides")
         self._relay = Relay()
+        self._coming: set[object] = set()  # a token for each stream that is on its way to the engine's queue
         self.worker = Worker(partial(_load_prompter, source.path, override))
         # Clients count tokens in bursts, and no prompt should wait behind one.
         self._counter = Worker(partial(_load_prompter, source.path, override, _COUNTER_NICENESS))
@@ -81,6 +82,10 @@ class ChatService:
         self._vision: Vision | str = "without --vision"
         if preprocessing:
             self._vision = Vision(vision or VisionOptions(), preprocessing, self.core.max_picture_tokens)
+
+    @property
+    def media_library(self) -> MediaLibrary | None:
+        return self._vision.library if isinstance(self._vision, Vision) else None
 
     def warm_up(self) -> None:
         """Does now what the first long prompt and the first guide would have to, while other streams stood still."""
@@ -92,8 +97,8 @@ class ChatService:
         self._counter.close()
         self._guide_threads.shutdown(wait=False)
         self.core.close()
-        if isinstance(self._vision, Vision):
-            self._vision.library.close()
+        if self.media_library:
+            self.media_library.close()
 
     def stream(self, request: ChatRequest | TextRequest) -> Generator[Delta, None, None]:
         updates: SimpleQueue[Update] = SimpleQueue()
@@ -113,17 +118,27 @@ class ChatService:
                     exchange = None
         yield exchange.last
 
-    async def stream_async(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Delta, None]:
+    async def stream_async(
+        self, request: ChatRequest | TextRequest, witness: Listener | None = None
+    ) -> AsyncGenerator[Delta, None]:
+        """`witness` sees each update as the engine makes it, however late the stream is read."""
         updates: asyncio.Queue[Update] = asyncio.Queue()
-        listener = partial(self._relay.post, asyncio.get_running_loop(), updates)
+        loop = asyncio.get_running_loop()
+
+        def listener(update: Update) -> None:
+            if witness:
+                witness(update)
+            self._relay.post(loop, updates, update)
+
         exchange, is_accepted = None, False
-        async with self._opened_async(request) as album:
+        async with self._place_in_queue() as arrive, self._opened_async(request) as album:
             while not (exchange and exchange.last):
                 exchange = exchange or self._exchange(album, await _outcome(self._prepare(album.request())))
                 try:
                     with self._running(exchange.start(await _outcome(self._guide(exchange))), listener):
                         if not is_accepted:
                             is_accepted = True
+                            arrive()
                             yield exchange.opening()
                         while exchange.running:
                             for delta in exchange.feed(await updates.get()):
@@ -145,6 +160,17 @@ class ChatService:
     async def detokenize(self, ids: Sequence[int]) -> str:
         """Control tokens are spelled out."""
         return await _outcome(self._on_prompter(self._counter, Prompter.detokenize, ids))
+
+    @asynccontextmanager
+    async def _place_in_queue(self) -> AsyncIterator[Callable[[], None]]:
+        """Held until the engine has the request, so that the excess of a burst is refused before any work on it."""
+        self.core.check_room(len(self._coming))
+        self._coming.add(token := object())
+        arrive = partial(self._coming.discard, token)
+        try:
+            yield arrive
+        finally:
+            arrive()
 
     @contextmanager
     def _opened(self, request: Request) -> Iterator[Album[Request]]:

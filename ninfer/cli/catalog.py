@@ -251,14 +251,16 @@ SERVER = Group("server", (
            also=(Spelling("--max-request-mib", unit="MiB"),)),
     Option("--max-connections", "server.", POSITIVE, "open at once", default="1024"),
     Option("--drain-timeout", "server.", TIME_WITH_UNIT, "for open requests after SIGTERM", default="30s"),
+    Option("--stall-timeout", "server.", TIME_WITH_UNIT, "exit if the engine shows no sign of work; 0s for never",
+           default="120s"),
     Option("--response-store-max-records", "server.responses.max_records", COUNT, "stored responses", default="1024"),
     Option("--response-store-max-size", "server.responses.max_size", SIZE, "of them all", default="256MiB",
            also=(Spelling("--response-store-max-mib", unit="MiB"),)),
     Option("--responses-events", "server.responses.events", choice(("openai", "open-responses"), "NAMES"),
            "openai or open-responses", default="openai"),
-    Option("--stats-interval", "logging.", TIME, notice="yet: no periodic statistics are logged",
+    Option("--stats-interval", "logging.", TIME, "between lines of statistics; 0 for none", default="5s",
            also=(Spelling("--log-stats-interval-ms", unit="ms"),)),
-    Option("--request-log-jsonl", "logging.request_jsonl", FILE.or_unset(""), notice="yet: no request log is written"),
+    Option("--request-log-jsonl", "logging.request_jsonl", FILE.or_unset(""), "append a record of each request"),
 ))
 
 # fmt: on

@@ -2,7 +2,9 @@
 
 import logging
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -13,6 +15,8 @@ from typing import Literal, Self, TypeVar
 from ..cache.stats import CacheStats
 from ..cache.tree import Tier
 from ..errors import DeviceError, NInferError, OverloadedError, QueueTimeout
+from ..ngrams.records import DiskRecords
+from ..ngrams.table_files import BLOCK
 from ..offload.stats import ExpertStats
 from ..weights.source import Source
 from .caching import Caching
@@ -24,10 +28,16 @@ from .runner import Runner
 from .scheduler import Scheduler
 from .sight import Sight
 from .startup import load_model, open_device
+from .stats import EngineStats, Facts, NgramStats, Tally
+from .stats_reader import ExpertReader
+from .watchdog import Signs, blocks_read, keep_watch, native_seconds
 from .workspace import Workspace
 
 log = logging.getLogger("ninfer")
 T = TypeVar("T")
+
+_WRECK_SECONDS = 5.0  # to free a device that has failed, which may never answer
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -58,12 +68,17 @@ class Core:
         self.max_context = self.plan.limits.context
         self.max_picture_tokens = self.plan.optics.picture_tokens if self.plan.optics else 0
         self.token_count = self._workspace.lanes.counts.shape[1]
-        self._max_pending = options.max_pending_requests
+        self.facts = Facts(self.device.name, self.plan.limits.lanes, options.max_pending_requests, self.plan.drafts)
+        self._tally = Tally()
+        self._experts = ExpertReader(self._workspace.offload.stats) if self._workspace.offload else None
+        self._is_resting = False  # its thread waits for the inbox
+        self._ended = threading.Event()
         self._pending_timeout = options.pending_timeout
         self._when_quiet: list[Callable[[], None]] = []  # to run once no copy is under way
-        self._lock = threading.Lock()  # guards the two below
+        self._lock = threading.Lock()  # guards the three below
         self._unfinished: set[Job] = set()
         self._refusal: str | None = None
+        self.failure: DeviceError | None = None  # what has ended the engine for good
         self._thread = threading.Thread(target=self._serve_nearby, name="ninfer-engine", daemon=True)
         self._thread.start()
 
@@ -84,11 +99,27 @@ class Core:
         plan = self.plan
         job = Job.checked(request, listener, self.token_count, self.max_context, reuse=plan.reuses, optics=plan.optics)
         with self._lock:
-            if self._max_pending is not None and len(self._unfinished) >= self.plan.limits.lanes + self._max_pending:
-                raise OverloadedError("Every lane and every place in the queue is taken. Try again later.")
+            self.check_room()
             self._post(partial(self._scheduler.add, job))
             self._unfinished.add(job)
         return Ticket(partial(self._inbox.put, partial(self._cancel, job)))
+
+    def check_room(self, ahead: int = 0) -> None:
+        """Raises if the queue would be full once so many more requests had been submitted."""
+        facts = self.facts
+        if facts.max_pending is not None and len(self._unfinished) + ahead >= facts.lanes + facts.max_pending:
+            raise OverloadedError("Every lane and every place in the queue is taken. Try again later.")
+
+    def watch(self, seconds: float) -> None:
+        """From now on, the engine fails if requests wait for so long with no sign of work on any."""
+
+        def run() -> None:
+            if keep_watch(seconds, self._signs, self._ended):
+                self._fail(f"it is stuck, and has made no progress for {seconds:g} s")
+                if frame := sys._current_frames().get(self._thread.ident or 0):
+                    log.error("Its thread is at:\n%s", "".join(traceback.format_stack(frame)).rstrip())
+
+        threading.Thread(target=run, name="ninfer-watchdog", daemon=True).start()
 
     def inspect(self, function: Callable[[Workspace], T]) -> T:
         """Runs `function` between two steps on the engine's thread, the only one that may use the device."""
@@ -97,6 +128,13 @@ class Core:
     def limit_chunk(self, rows: int) -> None:
         """From now on, prompts are read in chunks of at most so many rows. The memory stays as it was planned."""
         self._call(partial(self._scheduler.limit_chunk, rows))
+
+    def stats(self) -> EngineStats:
+        """A snapshot that never waits for the engine's thread, and only briefly for the device."""
+        stats = self._tally.read(self._unfinished.copy(), self._scheduler.running.copy())
+        stats.experts = self._experts.read() if self._experts else None
+        stats.ngrams = self._ngram_stats()
+        return stats
 
     def cache_stats(self) -> CacheStats:
         """A snapshot that does not wait for the engine's thread."""
@@ -125,7 +163,9 @@ class Core:
             self._refusal = self._refusal or "the engine is closed"
             self._inbox.put(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            while self._thread.is_alive() and not self.failure:
+                self._thread.join(_POLL_SECONDS)
+            self._thread.join(_WRECK_SECONDS)
 
     def __enter__(self) -> Self:
         return self
@@ -144,6 +184,37 @@ class Core:
             return None
         post = self._inbox.put
         return Sight(optics.pool_tokens, partial(post, lambda: None), lambda *why: post(partial(self._cancel, *why)))
+
+    def _ngram_stats(self) -> NgramStats | None:
+        records = self._workspace.ngrams and self._workspace.ngrams.records
+        return NgramStats(records.files.blocks_read * BLOCK) if isinstance(records, DiskRecords) else None
+
+    def _signs(self) -> Signs | None:
+        jobs = self._unfinished.copy()
+        if not jobs or (self._is_resting and any(job.pictures for job in jobs)):  # decoding them may take long
+            return None
+        stats = self.stats()
+        progress = stats.steps, stats.experts, stats.ngrams, blocks_read()
+        # A GPU's steps are short, and the threads that serve it may spin while they wait.
+        return Signs(progress, 0.0 if self.device.is_gpu else native_seconds())
+
+    def _fail(self, reason: str, *, with_trace: bool = False) -> None:
+        """Ends every request at once. The watchdog calls it too, since the engine's thread may never come back."""
+        with self._lock:
+            failure = self.failure = self.failure or DeviceError(f"the engine has failed: {reason}")
+            self._refusal = str(failure)
+            jobs, self._unfinished = self._unfinished, set()
+            self._inbox.put(None)
+        for job in jobs:
+            self._tell(job, job.abort("error", failure))
+        log.error("%s", failure, exc_info=with_trace)
+
+    def _tell(self, job: Job, update: Update) -> None:
+        try:
+            job.listener(update)
+        except Exception:
+            log.exception("A listener failed, so its request is cancelled")
+            self._inbox.put(partial(self._cancel, job))
 
     def _call(self, function: Callable[[], T], *, when_quiet: bool = False) -> T:
         result: Future[T] = Future()
@@ -168,22 +239,19 @@ class Core:
     def _serve_nearby(self) -> None:
         with self.device.nearby():
             self._serve()
+        self._ended.set()
 
     def _serve(self) -> None:
-        failure = None
         try:
             is_idle = True
             while self._obey(wait=is_idle):
                 is_idle = not self._turn()
-            self._wind_down()
-        except Exception as error:
+            if not self.failure:
+                self._wind_down()
+        except BaseException as error:  # a panic in a library of Rust's is no Exception
+            self._fail(str(error), with_trace=not isinstance(error, NInferError))
+        if self.failure:
             self._runner.guidance.abort()
-            failure = DeviceError(f"the engine has failed: {error}")
-            log.error("%s", failure, exc_info=not isinstance(error, NInferError))
-            with self._lock:
-                self._refusal = str(failure)
-        for job in list(self._unfinished):
-            self._deliver(job, job.abort("error" if failure else "cancelled", failure))
         self._workspace.close()  # first, so that no copy waits behind a step that waits for experts
         if self._caching:
             self._caching.close()
@@ -212,7 +280,9 @@ class Core:
     def _obey(self, *, wait: bool) -> bool:
         """Carries out what other threads have asked for. False means that it is time to end."""
         while wait or not self._inbox.empty():
+            self._is_resting = wait
             command = self._inbox.get()
+            self._is_resting = False
             if command is None:
                 return False
             command()
@@ -226,6 +296,7 @@ class Core:
         while self._runner.has_room and (step := self._scheduler.next_step()):
             self._runner.launch(step)
             self._scheduler.launched(step)
+            self._tally.launched(step)
         is_busy = self._runner.steps_in_flight > 0
         for job, update in self._await_device() if is_busy else ():
             self._deliver(job, update)
@@ -249,12 +320,18 @@ class Core:
         """
         runner, scheduler = self._runner, self._scheduler
         if not runner.guidance.owes_masks:
-            return scheduler.complete(*runner.collect())
+            return self._complete_step()
         updates = []
         with scheduler.holding_departures():
             while runner.steps_in_flight > 1:
-                updates += scheduler.complete(*runner.collect())
+                updates += self._complete_step()
             runner.guidance.answer()
+        return updates
+
+    def _complete_step(self) -> list[tuple[Job, Update]]:
+        step, draws, seconds = self._runner.collect()
+        updates = self._scheduler.complete(step, draws, seconds)
+        self._tally.completed(step, updates)
         return updates
 
     def _cancel(self, job: Job, error: NInferError | None = None) -> None:
@@ -265,9 +342,10 @@ class Core:
     def _deliver(self, job: Job, update: Update) -> None:
         if update.finish:
             with self._lock:
+                if self.failure:  # which has ended it already
+                    return
                 self._unfinished.remove(job)
-        try:
-            job.listener(update)
-        except Exception:
-            log.exception("A listener failed, so its request is cancelled")
-            self._inbox.put(partial(self._cancel, job))
+            self._tally.finished(job)
+        elif self.failure:
+            return
+        self._tell(job, update)

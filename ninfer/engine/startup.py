@@ -1,6 +1,7 @@
 """From options and a source to a loaded model: choose the device, plan, and only then allocate."""
 
 import logging
+import os
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from ..backend.device import Device, cuda_device_count
 from ..backend.operands import Format
 from ..errors import DeviceError
+from ..host.gpus import explain, find_gpus
 from ..host.placed_device import PlacedDevice, place_expert_workers
 from ..models import vision
 from ..models.architectures import builder_for
@@ -22,7 +24,8 @@ from ..weights.source import Source
 from .hosting import plan_host
 from .offloading import is_offload_asked_for
 from .options import EngineOptions
-from .plan import Plan, plan_memory
+from .plan import Plan
+from .planner import plan_memory
 from .speculation import NO_DRAFTS, open_drafter, with_copies_alone, with_drafter
 from .workspace import Workspace
 
@@ -41,10 +44,31 @@ def open_device(options: EngineOptions) -> Device:
         try:
             return _open_gpu(0 if options.device == "auto" else options.device, options)
         except DeviceError as error:
+            is_present, reason = _diagnose(str(error))
             if options.device != "auto":
-                raise
-            log.info("Using the CPU: %s", error)
+                raise DeviceError(f"cannot use GPU {options.device}: {reason}") from None
+            if is_present:
+                log.warning("The GPU cannot be used, so NInfer runs on the CPU, far more slowly: %s", reason)
+            else:
+                log.info("Using the CPU: %s", reason)
     return PlacedDevice("cpu", threads=options.threads, affinity=options.affinity, portable=options.portable_kernels)
+
+
+def _diagnose(complaint: str) -> tuple[bool, str]:
+    """Whether there is a GPU that was meant to be used, and why it is not."""
+    visible, presence = os.environ.get("CUDA_VISIBLE_DEVICES"), find_gpus()
+    if visible in ("", "-1"):
+        return False, "CUDA_VISIBLE_DEVICES hides every GPU"
+    if presence.has_gpu or _sees_a_gpu():
+        return True, explain(complaint, presence) + (f" (CUDA_VISIBLE_DEVICES is {visible})" if visible else "")
+    return False, "this machine has no NVIDIA GPU"
+
+
+def _sees_a_gpu() -> bool:
+    try:
+        return cuda_device_count() > 0
+    except DeviceError:
+        return False
 
 
 def _open_gpu(ordinal: int, options: EngineOptions) -> Device:

@@ -5,6 +5,9 @@ from ..http.access import ApiKey, allow_any_origin
 from ..http.content import json_response
 from ..http.messages import HttpError, Request, Response
 from ..http.routing import Router
+from ..monitor import routes as monitor
+from ..monitor.ledger import Origin, origin
+from ..monitor.snapshots import Monitor
 from . import anthropic, openai
 from .anthropic import errors as anthropic_errors
 from .context import Context
@@ -18,7 +21,10 @@ class App:
         self._core = context.service.core
         self._api_key = api_key
         self._cors = cors
-        self._openai = Router({_HEALTH: {"GET": self._health}, **openai.routes(context), **page.routes()})
+        self.monitor = Monitor(context.service, context.ledger, context.model_id)
+        self._openai = Router(
+            {_HEALTH: {"GET": self._health}, **openai.routes(context), **monitor.routes(self.monitor), **page.routes()}
+        )
         self._anthropic = Router(anthropic.routes(context))
 
     def admit(self, head: Request) -> None:
@@ -27,6 +33,7 @@ class App:
 
     async def respond(self, request: Request) -> Response:
         router = self._anthropic if self._is_anthropic(request) else self._openai
+        origin.set(Origin(request.id, request.path))
         try:
             return self._finished(await router.dispatch(request), request)
         except Exception as error:
@@ -49,6 +56,7 @@ class App:
         return ours if ours != theirs else "anthropic-version" in request.headers
 
     def _finished(self, response: Response, request: Request) -> Response:
+        self.monitor.ledger.statuses[response.status] += 1
         response.headers["x-request-id"] = request.id
         if self._is_anthropic(request):
             response.headers["request-id"] = request.id

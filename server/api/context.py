@@ -1,9 +1,14 @@
 """What the routes of every API share."""
 
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
 
+from ninfer.chat.reply import Delta
+from ninfer.chat.request import ChatRequest, TextRequest
 from ninfer.chat.service import ChatService
 from ninfer.errors import RequestError
+
+from ..monitor.ledger import Ledger
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,10 @@ class Context:
     store_max_records: int = 1024  # of stored responses
     store_max_size: int = 256 << 20  # their bytes in all
     open_responses_events: bool = False  # name a stream's events as the Open Responses specification does
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def stream(self, request: ChatRequest | TextRequest) -> AsyncGenerator[Delta, None]:
+        return self.ledger.follow(self.service, request)
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.model_id, self.alias):

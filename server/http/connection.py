@@ -172,6 +172,7 @@ class Connection(asyncio.BufferedProtocol):
                 await self._send(self._application.refuse(error, head), head, keep_alive=False)
             case Request():
                 response = await self._application.respond(event)
+                self._answering = not response.is_endless
                 last = self._pool.draining and self._events.empty() and not self._reader.started
                 keep_alive = event.keep_alive and not last
                 await self._send(response, event, keep_alive=keep_alive)

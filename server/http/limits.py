@@ -9,7 +9,7 @@ class Limits:
     max_body: int = 384 << 20
     max_buffered: int = 2 << 30  # the bodies of all unanswered requests together
     max_connections: int = 1024
-    max_surplus: int = 64  # further connections that are held just long enough to be told so
+    max_surplus: int = 4096  # further connections that are held just long enough to be told so
 
     idle_seconds: float = 600.0  # agents reuse a connection after minutes of running a tool
     read_seconds: float = 30.0  # the longest pause within a request, and the furthest it may fall behind `min_rate`

@@ -26,6 +26,7 @@ class Response:
     body: bytes | AsyncGenerator[bytes, None]
     headers: dict[str, str] = field(default_factory=dict)
     heartbeat: Callable[[], bytes] | None = None  # makes what is sent while the generator is silent
+    is_endless: bool = False  # so a server that is stopping does not wait for it
 
 
 class HttpError(Exception):

@@ -7,7 +7,7 @@ from .connection import Connection, Pool
 from .limits import Limits
 from .messages import Application
 
-BACKLOG = 1024
+BACKLOG = 4096
 _POLL_SECONDS = 0.02
 
 

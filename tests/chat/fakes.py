@@ -9,10 +9,12 @@ from unittest import mock
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from ninfer.cache.stats import CacheStats
 from ninfer.chat import stand_in
 from ninfer.chat.service import ChatService
 from ninfer.engine.options import EngineOptions
 from ninfer.engine.request import Update
+from ninfer.engine.stats import EngineStats, Facts
 
 PATIENCE = 60  # seconds; only a failing test waits this long
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -77,7 +79,9 @@ class ScriptedCore:
     """Says `script`, a token an update. With no script, the test speaks through the submission."""
 
     max_context = 20_000
+    facts = Facts("scripted", lanes=4, max_pending=None, drafts="none")
     healthy = True
+    failure = None
     refusal = None
     closed = False
 
@@ -96,6 +100,18 @@ class ScriptedCore:
                 listener(Update([token], 0.5, 2.0))
             submission.send("", "stop" if request.stop_tokens.intersection(output[-1:]) else "length")
         return submission
+
+    def check_room(self, ahead=0):
+        pass
+
+    def watch(self, seconds):
+        pass
+
+    def stats(self):
+        return EngineStats()
+
+    def cache_stats(self):
+        return CacheStats()
 
     def expert_stats(self):
         return None

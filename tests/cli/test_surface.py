@@ -146,9 +146,9 @@ CPP_SERVE = [
     ("--response-store-max-records 5", "server.responses.max_records = 5", "response_store_max_records", 5),
     ("--response-store-max-size 3MiB|--response-store-max-mib 3", "server.responses.max_size = '3MiB'",
      "response_store_max_size", 3 * MIB),
-    ("--stats-interval 5s|--stats-interval 0|--log-stats-interval-ms 5000", "logging.stats_interval = '5s'",
-     None, NOTICE),
-    ("--request-log-jsonl log.jsonl", "logging.request_jsonl = 'log.jsonl'", None, NOTICE),
+    ("--stats-interval 2s|--log-stats-interval-ms 2000", "logging.stats_interval = '2s'", "stats_interval", 2),
+    ("--stats-interval 0", "logging.stats_interval = 0", "stats_interval", 0),
+    ("--request-log-jsonl /l.jsonl", "logging.request_jsonl = '/l.jsonl'", "request_log_jsonl", Path("/l.jsonl")),
 ]
 OWN_LOADING = [
     ("--quantize int4", "model.quantize = 'int4'", "quantize", "int4"),
@@ -200,6 +200,7 @@ OWN_SERVE = [
     ("--vision", "model.vision = true", "media_allow_private", False),
     ("--media-root /m|--media-allow-private|--image-max-tokens 9|--video-max-tokens 9", None, None, NOTICE),
     ("--max-connections 9", "server.max_connections = 9", "max_connections", 9),
+    ("--stall-timeout 300s", "server.stall_timeout = '300s'", "stall_timeout", 300),
     ("--drain-timeout 500ms", "server.drain_timeout = '500ms'", "drain_timeout", 0.5),
     ("--responses-events open-responses", "server.responses.events = 'open-responses'",
      "responses_events", "open-responses"),

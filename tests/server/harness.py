@@ -90,9 +90,9 @@ def scripted_server(script=None, *, context=None, limits=None, api_key=None, cor
 
 
 @contextmanager
-def ninfer_serve(model, *flags):
+def ninfer_serve(model, *flags, module="ninfer_server.main"):
     """Yields the process and its base URL."""
-    command = [sys.executable, "-m", "ninfer_server.main", str(model), "--port", "0", *flags]
+    command = [sys.executable, "-m", module, str(model), "--port", "0", "--stats-interval", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""

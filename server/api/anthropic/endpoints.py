@@ -36,7 +36,7 @@ async def _count_tokens(context: Context, request: Request) -> Response:
 
 async def _create(context: Context, request: Request) -> Response:
     asked = await parse_request(read_body(request.body))
-    deltas = context.service.stream_async(asked.chat)
+    deltas = context.stream(asked.chat)
     with respelled(asked.spellings):
         accepted = await anext(deltas)  # until then, a refusal can still have its own status
     # The model's name is echoed: under another, Claude Code drops the thinking from a resumed conversation.

@@ -33,7 +33,7 @@ async def chat_completion(context: Context, request: Request) -> Response:
     chat, spellings = read_chat(body)
     chat = replace(chat, reports_progress=delivery.wants_progress)
     with respelled(spellings):
-        return await answer(context.service, [chat], ChatEncoder(delivery, chat.options.top_logprobs is not None))
+        return await answer(context, [chat], ChatEncoder(delivery, chat.options.top_logprobs is not None))
 
 
 def read_chat(body: Fields) -> tuple[ChatRequest, dict[str, str]]:

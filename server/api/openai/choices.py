@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ninfer.chat.reply import Delta, Progress, Reply
-from ninfer.chat.service import ChatService
 
 from ...http.content import comment, event, json_response
 from ...http.messages import Response
+from ..context import Context
 from ..extras import constraint, extras
 from ..fields import Fields
 from ..timings import prompt_progress, timings_so_far
@@ -144,8 +144,8 @@ class ChoiceEncoder(ABC):
         }
 
 
-async def answer(service: ChatService, requests: Sequence[AnyRequest], encoder: ChoiceEncoder) -> Response:
+async def answer(context: Context, requests: Sequence[AnyRequest], encoder: ChoiceEncoder) -> Response:
     """There is one request for each prompt."""
     count = encoder.delivery.choices_per_prompt
-    deltas = await accepted(service, [variant for request in requests for variant in variants(request, count)])
+    deltas = await accepted(context, [variant for request in requests for variant in variants(request, count)])
     return streamed(deltas, encoder) if encoder.delivery.stream else json_response(encoder.whole(await replies(deltas)))

@@ -9,10 +9,10 @@ from typing import Protocol
 
 from ninfer.chat.reply import Delta, Reply
 from ninfer.chat.request import ChatRequest, TextRequest
-from ninfer.chat.service import ChatService
 
 from ...http.content import event_stream
 from ...http.messages import Response
+from ..context import Context
 from ..fields import Fields
 
 MAX_CHOICES = 128  # of all prompts together
@@ -47,9 +47,9 @@ def variants(request: AnyRequest, count: int) -> list[AnyRequest]:
     return [request, *(replace(request, options=options) for options in others)]
 
 
-async def accepted(service: ChatService, requests: Sequence[AnyRequest]) -> Deltas:
+async def accepted(context: Context, requests: Sequence[AnyRequest]) -> Deltas:
     """Returns once all are accepted, so that a refusal can have its own status. They are cancelled together."""
-    deltas = _interleaved([service.stream_async(request) for request in requests])
+    deltas = _interleaved([context.stream(request) for request in requests])
     await anext(deltas)
     return deltas
 

@@ -38,7 +38,7 @@ async def text_completion(context: Context, request: Request) -> Response:
     with respelled(spellings | {"messages": "prompt", "tokens": "prompt"}):
         echoes = [await _text_of(context, prompt) if echo else "" for prompt in prompts]
         requests = [TextRequest(prompt, options, constraint) for prompt in prompts]
-        return await answer(context.service, requests, TextEncoder(delivery, echoes, with_logprobs))
+        return await answer(context, requests, TextEncoder(delivery, echoes, with_logprobs))
 
 
 def _prompts(body: Fields, limit: int) -> list[Any]:

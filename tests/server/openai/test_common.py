@@ -25,7 +25,7 @@ each_route = pytest.mark.parametrize("route", USUAL)
 def requests(server, monkeypatch):
     """What reaches the chat service."""
     seen, stream = [], server.service.stream_async
-    monkeypatch.setattr(server.service, "stream_async", lambda request: seen.append(request) or stream(request))
+    monkeypatch.setattr(server.service, "stream_async", lambda *asked: seen.append(asked[0]) or stream(*asked))
     return seen
 
 

@@ -32,7 +32,7 @@ class Responses:
         self._context.check_model(body.required("model", str))
         wanted = await read_request(body, self._store)
         with respelled(wanted.spellings):
-            deltas = await accepted(self._context.service, [wanted.chat])
+            deltas = await accepted(self._context, [wanted.chat])
         builder = ResponseBuilder(wanted, partial(self._keep, wanted))
         if wanted.stream:
             return streamed(deltas, EventEncoder(builder, open_responses=self._context.open_responses_events))
