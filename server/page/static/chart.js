@@ -3,7 +3,7 @@
 import { element, setText, shape } from "./dom.js";
 import { written } from "./units.js";
 
-const WINDOW_SECONDS = 120;
+const WINDOW_SECONDS = 60;
 const [WIDTH, HEIGHT] = [WINDOW_SECONDS, 100]; // the plot's own units; CSS stretches it
 const NONE = "–";
 

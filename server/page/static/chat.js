@@ -10,6 +10,7 @@ const transcript = byId("transcript");
 let model;
 let history = [];
 let running = null; // the AbortController of the reply that is arriving
+let followedTo = 0; // the scroll position, or null once the reader has left the end
 
 export function startChat() {
   startComposer(ask);
@@ -37,14 +38,16 @@ async function ask(draft) {
   const { signal } = (running = new AbortController());
   reply.draw();
   transcript.append(asked, reply.node);
-  transcript.scrollTop = transcript.scrollHeight;
+  followEnd();
   setBusy(true);
 
   // Tokens can come much faster than frames.
   let frame = 0;
   const draw = () => {
     frame = 0;
-    following(() => reply.draw());
+    noteScroll();
+    reply.draw();
+    if (followedTo !== null) followEnd();
   };
   try {
     for await (const chunk of postForEvents("v1/chat/completions", body([...conversation, question]), signal)) {
@@ -89,9 +92,14 @@ function setBusy(busy) {
   showBusy(busy);
 }
 
-/** Keeps the end in view through a change, unless the reader has scrolled away from it. */
-function following(change) {
-  const atEnd = transcript.scrollHeight - transcript.scrollTop - transcript.clientHeight < 40;
-  change();
-  if (atEnd) transcript.scrollTop = transcript.scrollHeight;
+/** Any move upwards lets go of the end, however small, or a fast reply would pull the reader back. */
+function noteScroll() {
+  const { scrollTop, scrollHeight, clientHeight } = transcript;
+  const atEnd = scrollHeight - scrollTop - clientHeight < 2;
+  followedTo = atEnd || (followedTo !== null && scrollTop >= followedTo) ? scrollTop : null;
+}
+
+function followEnd() {
+  transcript.scrollTop = transcript.scrollHeight;
+  followedTo = transcript.scrollTop;
 }

@@ -11,17 +11,22 @@ const charts = MEASURES.map((measure) => new Chart(measure));
 
 let server = null;
 let previous = null;
+let lostTouch = true;
 
 async function refresh() {
   const snapshot = await getJson("monitor/snapshot");
   // After a restart the totals begin again, and the model may be another.
-  if (!previous || snapshot.uptime_seconds < previous.uptime_seconds) {
-    introduce((server = await getJson("monitor/info")));
-    charts.forEach((chart) => chart.clear());
-    previous = snapshot;
+  const wentBack = snapshot.uptime_seconds < previous?.uptime_seconds;
+  if (wentBack || lostTouch) {
+    const info = await getJson("monitor/info");
+    if (wentBack || info.started_unix_ms !== server?.started_unix_ms) {
+      [server, previous] = [info, snapshot];
+      introduce(server);
+      charts.forEach((chart) => chart.clear());
+    }
   }
   charts.forEach((chart) => chart.add(previous, snapshot, server));
-  previous = snapshot;
+  [previous, lostTouch] = [snapshot, false];
   showStatus(snapshot.ready ? "Live" : "Unavailable");
 }
 
@@ -44,7 +49,7 @@ startChat();
 // Polling, since a browser has six connections to a server for all of its tabs, and a stream would hold one in each.
 for (;;) {
   await refresh().catch((error) => {
-    previous = null;
+    lostTouch = true;
     showStatus("Offline", error.message);
   });
   await new Promise((resolve) => setTimeout(resolve, 1000));

@@ -49,7 +49,7 @@ export const MEASURES = [
     title: "Cache tiers in use",
     unit: percent,
     series: ["Device", "Host", "Disk"],
-    values: (_, { cache }) => TIERS.map((name) => ratio(cache.tiers[name].used_bytes, cache.tiers[name].capacity_bytes)),
+    values: (_, { cache: { tiers } }) => TIERS.map((name) => ratio(tiers[name].used_bytes, tiers[name].capacity_bytes)),
     top: () => 0.1,
   },
   {
