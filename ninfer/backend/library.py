@@ -30,12 +30,15 @@ ffi.cdef(_declarations())
 constants: Any = ffi.dlopen(None)
 
 
+def library_path() -> str:
+    packaged = _HERE / "libninfer.so"
+    return os.environ.get("NINFER_LIBRARY") or str(packaged if packaged.exists() else _CHECKOUT / "build/libninfer.so")
+
+
 @functools.cache
 def library() -> Any:
-    packaged = _HERE / "libninfer.so"
-    path = os.environ.get("NINFER_LIBRARY") or (packaged if packaged.exists() else _CHECKOUT / "build/libninfer.so")
     try:
-        return ffi.dlopen(str(path))
+        return ffi.dlopen(library_path())
     except OSError as error:
         raise DeviceError(f"cannot load the native library; reinstall NInfer to build it ({error})") from error
 

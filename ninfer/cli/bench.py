@@ -19,6 +19,9 @@ from ..engine.benchmark import SAMPLING, Benchmark, Decode, Guided, Prefill, Rou
 from ..engine.core import Core
 from ..engine.options import EngineOptions, LengthPolicy
 from ..engine.request import Guide
+from ..errors import DeviceError
+from ..selftest.checks import CHECKS
+from ..selftest.supervisor import self_test
 from ..sizes import size_text
 from ..tune.skew import skew_routing
 from ..weights.files import read_json
@@ -206,6 +209,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="0 to 1: skew a random mixture's routing, to hit its cache so often",
     )
     add("--json", action="store_true", help="print JSON instead of a table")
+    add("--self-test", action="store_true", help="in place of measuring a MODEL, check every op against the CPU")
+    parser.needs_model = "--self-test" not in (sys.argv if argv is None else argv)
     return run_command(parser, _run, argv)
 
 
@@ -220,6 +225,18 @@ def _runs(text: str) -> int:
 
 
 def _run(args: argparse.Namespace) -> None:
+    (_self_test if args.self_test else _measure)(args)
+
+
+def _self_test(args: argparse.Namespace) -> None:
+    log.info("Running %d checks...", len(CHECKS))
+    report = self_test(args.device, CHECKS)
+    print(report.json() if args.json else report.table(), flush=True)  # exiting may wait for a hung driver
+    if not report.passed:
+        raise DeviceError("the self-test failed; please send us its report")
+
+
+def _measure(args: argparse.Namespace) -> None:
     decodes = [(lanes, depth) for depth in args.depths[:1] for lanes in args.lanes]
     decodes += [(1, depth) for depth in args.depths[1 if args.lanes else 0 :]]
     source, options = open_source(args.model), engine_options(args)

@@ -1,0 +1,1 @@
+"""What `ninfer-bench --self-test` does: every op on a card against the CPU backend."""
