@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
+from math import isqrt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ _LEAST_PICTURE, _LARGEST_PICTURE, _PICTURE_GRAIN = 2048, 16384, 256
 _GPU_PIECE, _CPU_PIECE = 2048, 256  # other lanes stand still for one piece
 _POOL_TOKENS = 2 * _LARGEST_PICTURE
 _SCRATCH_GRAIN = 1 << 20
+_WARMING_SIDES = 2, 32  # in tokens
 
 
 class Encoder:
@@ -52,7 +54,9 @@ class Encoder:
     def warm_up(self) -> list[Program]:
         """Kernels change with the row count, so it takes a small picture and a large one."""
         side = self._tower.config.patching.size * PATCH_BLOCK
-        pictures = (np.zeros((1, 1, tokens * side, tokens * side, 3), np.uint8) for tokens in (2, 32))
+        longest = isqrt(min(self.optics.picture_tokens, self.optics.pool_tokens))
+        lengths = (min(tokens, longest) * side for tokens in _WARMING_SIDES)
+        pictures = (np.zeros((1, 1, length, length, 3), np.uint8) for length in lengths)
         return [program for pixels in pictures for program in self.run(pixels, 0)]
 
 

@@ -2,21 +2,32 @@
 
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
-from ninfer.engine import encoder
+from ninfer.engine import encoder, speculation
 from ninfer.engine.request import Sampling, TokenRequest
 from ninfer.errors import ModelError, NInferError, RequestError
 from ninfer.models.vision import Tower
+from ninfer.weights.source import random_drafter
+from tests.models.published_drafters import publish_mtp
+from tests.models.test_logits import assert_rows_agree
+from tests.models.test_vision_chart import IMAGE_PAD, TEXT, VIDEO_PAD
+from tests.models.towers import SMALL_TOWER, patches_of
 
 from .seeing import Shown, Watch, showing
 from .serving import Reply, generate, start, watch_resumptions
 from .test_guidance import Cycle
 from .test_reuse import HOST, HOT, TIERS, TOKENS, move_to
+from .test_sight_logits import inputs_of, published
 
 MODEL = "random:tiny"
+# About as small, and with TEXT's fast theta, under which a wrong position shows.
+SAVED = TEXT | {"hidden_size": 64, "intermediate_size": 256}
+SAVED_TOWER = SMALL_TOWER | {"depth": 2, "intermediate_size": 208}
 
 
 def opened(backend, model=MODEL, **options):
@@ -34,24 +45,100 @@ def mixture(**fields):
     return request_of(*parts, **fields)
 
 
-def odds_of(update):
-    return np.array([logprob for _, logprob in sorted(update.odds[0].best)])
+def odds_of(place):
+    return np.array([logprob for _, logprob in sorted(place.best)])
 
 
 def outcome(core, request):
     """The log-probability of each token, and the cached tokens."""
     last = generate(core, request)[0].last
-    return odds_of(last), last.cached
+    return odds_of(last.odds[0]), last.cached
 
 
-def assert_same_odds(odds, expected):
-    np.testing.assert_allclose(odds, expected, atol=0.03)
+class Run(Reply):
+    """A reply that keeps its request, and the log-probability of each token at each of its places."""
+
+    def __init__(self, core, request):
+        super().__init__(core, request)
+        self.request, self.odds = request, []
+
+    def next(self):
+        self.odds += map(odds_of, super().next().odds)
+        return self.last
+
+
+def runs_of(core, *requests):
+    return [run.finished() for run in core.inspect(lambda _: [Run(core, request) for request in requests])]
+
+
+class PlainEngine:
+    """Holds a run's last odds to those of an engine without drafts or reuse. The bound is for the CPU's arithmetic."""
+
+    model, reply_length = MODEL, 1
+
+    def __init__(self, plain):
+        self.plain = plain
+
+    def check(self, *runs):
+        for run in runs:
+            grown = replace(run.request, prompt=[*run.request.prompt, *run.tokens[:-1]], max_tokens=1, cache_salt="")
+            np.testing.assert_allclose(run.odds[-1], outcome(self.plain, grown)[0], atol=0.03)
+
+
+class Transformers:
+    """Holds all of a run's odds to the definition of agreement, on a saved model."""
+
+    reply_length = 8  # the errors of a single row of so few tokens are too much a matter of chance
+
+    def __init__(self, plain, model, oracles):
+        self.plain, self.model, self.oracles = plain, model, oracles
+
+    def check(self, *runs):
+        for run in runs:
+            # Log-probabilities are logits but for a constant in each row.
+            rows = np.array(run.odds), *(self.logits(oracle, run) for oracle in self.oracles)
+            ours, exact, bf16 = (each - each.mean(axis=1, keepdims=True) for each in rows)
+            assert ours.shape == exact.shape
+            assert_rows_agree(dict(enumerate(ours)), exact, bf16)
+
+    @staticmethod
+    @torch.no_grad()
+    def logits(oracle, run):
+        tokens, images, videos = [*run.request.prompt, *run.tokens[:-1]], [], []
+        for item in run.request.media:
+            pixels, length = item.pixels().result(), item.grid[1] * item.grid[2] // 4
+            items, pad = (videos, VIDEO_PAD) if pixels.shape[1] > 1 else (images, IMAGE_PAD)
+            items.append(patches_of(pixels))
+            for first in item.starts:  # transformers finds pictures by their tokens
+                tokens[first : first + length] = [pad] * length
+        logits = oracle(**inputs_of(oracle, tokens, images, videos), use_cache=False).logits
+        return logits[0, -len(run.tokens) :, :TOKENS].float().numpy()
 
 
 @pytest.fixture(scope="module")
 def plain(backend):
     with opened(backend, prefix_reuse=False, max_concurrency=2) as core:
         yield core
+
+
+@pytest.fixture(scope="module")
+def by_transformers(backend, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeing")
+    oracles = published(folder, SAVED, SAVED_TOWER)
+    publish_mtp(folder, SAVED)
+    with opened(backend, folder, prefix_reuse=False, max_concurrency=2) as core:
+        yield Transformers(core, folder, oracles)
+
+
+@pytest.fixture(params=["plain", "transformers"])
+def judge(request, backend, plain, by_transformers):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on a busy machine, more spend these small models' time waiting for each other
+    if request.param == "transformers":
+        return by_transformers
+    if backend != "cpu":
+        pytest.skip("a GPU's rounding depends on how a prompt is cut, so transformers alone is its judge")
+    return PlainEngine(plain)
 
 
 @pytest.fixture
@@ -73,56 +160,51 @@ def test_a_picture_changes_the_odds_and_leaves_nothing_to_the_next_text(plain, b
     [{"spec": "mtp", "prefill_chunk": 9}, {"spec": "dflash"}, {"spec": "dflash2"}, {"spec": "ngram"}],
     ids=lambda options: options["spec"],
 )
-def test_drafts_and_chunks_do_not_change_a_reply(plain, backend, options):
+def test_drafts_and_chunks_do_not_change_a_reply(judge, backend, options, monkeypatch):
+    monkeypatch.setattr(speculation, "_own_drafter", random_drafter)  # for the saved model too
     request = mixture(max_tokens=40, sampling=HOT)
-    [expected] = generate(plain, request)
-    with opened(backend, **options) as core:
-        reply = Reply(core, request)
-        updates = [reply.next()]
-        while not updates[-1].finish:
-            updates.append(reply.next())
-    assert reply.tokens == expected.tokens and reply.drafted
-    # The noise decides those tokens, but the odds after them show the model's own view.
-    grown = replace(request, prompt=[*request.prompt, *reply.tokens[:-1]], max_tokens=1)
-    last = replace(updates[-1], odds=updates[-1].odds[-1:])
-    assert_same_odds(odds_of(last), outcome(plain, grown)[0])
+    [expected] = runs_of(judge.plain, request)
+    with opened(backend, judge.model, **options) as core:
+        [run] = runs_of(core, request)
+    assert run.tokens == expected.tokens and run.drafted
+    judge.check(run)  # the noise decides the tokens, but the odds show the model's own view
 
 
 @pytest.mark.parametrize("tier", TIERS)
-def test_an_earlier_turns_picture_is_reused_and_no_other(plain, backend, tier, tmp_path, monkeypatch):
+def test_an_earlier_turns_picture_is_reused_and_no_other(judge, backend, tier, tmp_path, monkeypatch):
     tiers = {"host_cache_capacity": HOST} | ({"disk_cache": tmp_path} if tier == "disk" else {})
     image, twin = Shown.noise(10, 10, seed=1), Shown.noise(10, 10, seed=2)
-    first, other = request_of(20, image, 9), request_of(20, twin, 9, [1, 2, 3])
-    second = replace(first, prompt=other.prompt)
-    expected = [outcome(plain, request)[0] for request in (second, other)]
-    core = opened(backend, spec="mtp", **tiers)
+    first = request_of(20, image, 9)
+    other = request_of(20, twin, 9, [1, 2, 3], max_tokens=judge.reply_length)
+    second = replace(other, media=first.media)
+    core = opened(backend, judge.model, spec="mtp", **tiers)
     try:
         outcome(core, first)
         move_to(core, tier)
         if tier == "disk":  # a restart also empties the pool of features
             core.close()
-            core = opened(backend, spec="mtp", **tiers)
+            core = opened(backend, judge.model, spec="mtp", **tiers)
         watch, decodes = Watch(monkeypatch), len(image.decodes)
-        odds, cached = outcome(core, second)
-        assert cached >= 128 and len(image.decodes) == decodes and not watch.encoded_pictures
-        assert_same_odds(odds, expected[0])
-        odds, cached = outcome(core, other)
-        assert (cached, watch.encoded_pictures) == (0, 1)
-        assert_same_odds(odds, expected[1])
+        [reused] = runs_of(core, second)
+        assert reused.last.cached >= 128 and len(image.decodes) == decodes and not watch.encoded_pictures
+        [fresh] = runs_of(core, other)
+        assert (fresh.last.cached, watch.encoded_pictures) == (0, 1)
     finally:
         core.close()
+    judge.check(reused, fresh)
 
 
 @pytest.mark.parametrize(("position", "shared"), [(19, 19), (20, 0), (21, 0), (70, 0)])
-def test_a_checkpoint_at_or_in_a_picture_serves_that_picture_alone(plain, backend, position, shared):
-    requests = [request_of(20, Shown.noise(10, 10, seed), 30, hints=[position]) for seed in (1, 2)]
+def test_a_checkpoint_at_or_in_a_picture_serves_that_picture_alone(judge, backend, position, shared):
+    fields = {"hints": [position], "max_tokens": judge.reply_length}
+    requests = [request_of(20, Shown.noise(10, 10, seed), 30, **fields) for seed in (1, 2)]
     branch = replace(requests[0], prompt=[*requests[0].prompt[:120], 5])
-    with opened(backend, spec="mtp") as core:
+    with opened(backend, judge.model, spec="mtp") as core:
         outcome(core, requests[0])
         for request, found in ((branch, position), (requests[1], shared)):
-            odds, cached = outcome(core, request)
-            assert cached == found
-            assert_same_odds(odds, outcome(plain, request)[0])
+            [run] = runs_of(core, request)
+            assert run.last.cached == found
+            judge.check(run)
 
 
 def test_features_are_kept_by_digest_and_salt(plain, monkeypatch):
@@ -149,35 +231,53 @@ def test_several_replies_to_one_prompt_decode_and_encode_it_once(backend, monkey
     assert [len(reply.tokens) for reply in replies] == [4] * 3 and len(image.decodes) == watch.encoded_pictures == 1
 
 
-def test_lanes_with_more_media_than_the_pool_are_served_in_pieces(plain, backend, monkeypatch, short_pieces):
-    requests = [
-        request_of(3, Shown.noise(2, 3, seed, pictures=9), 2, Shown.noise(6, 7, seed), 1, Shown.noise(5, 5, seed), 4)
+def test_lanes_with_more_media_than_the_pool_are_served_in_pieces(judge, backend, monkeypatch, short_pieces):
+    prompts = [
+        (3, Shown.noise(2, 3, seed, pictures=9), 2, Shown.noise(6, 7, seed), 1, Shown.noise(5, 5, seed), 4)
         for seed in range(3)
     ]
-    expected = [outcome(plain, request)[0] for request in requests]
     monkeypatch.setattr(encoder, "_POOL_TOKENS", 96)
-    with opened(backend, spec="mtp", max_concurrency=3) as core:
-        for reply, odds in zip(generate(core, *requests), expected, strict=True):
-            assert_same_odds(odds_of(reply.last), odds)
+    with opened(backend, judge.model, spec="mtp", max_concurrency=3) as core:
+        judge.check(*runs_of(core, *(request_of(*parts, max_tokens=judge.reply_length) for parts in prompts)))
 
 
-def test_a_piece_that_does_not_fit_is_encoded_in_parts(plain, monkeypatch):
+@pytest.mark.parametrize(("pool", "picture", "largest"), [(96, 2048, 81), (4096, 50, 49), (4096, 2048, 1024)])
+def test_warming_up_keeps_within_the_pool_and_the_plan(backend, monkeypatch, pool, picture, largest):
+    monkeypatch.setattr(encoder, "_POOL_TOKENS", pool)
+    for name in ("_LEAST_PICTURE", "_LARGEST_PICTURE"):
+        monkeypatch.setattr(encoder, name, picture)
+    encoded, encode = [], Tower.encode
+
+    def spy(tower, buffers, features):
+        encoded.append(features.shape[0])
+        return encode(tower, buffers, features)
+
+    def warm_up(workspace):
+        programs = workspace.encoder.warm_up()
+        workspace.device.synchronize()
+        return len(programs)
+
+    with opened(backend) as core:
+        monkeypatch.setattr(Tower, "encode", spy)
+        assert core.inspect(warm_up) and encoded == [4, largest]
+
+
+def test_a_piece_that_does_not_fit_is_encoded_in_parts(judge, monkeypatch):
     video, borrow = Shown.noise(2, 2, seed=3, pictures=5), Tower.borrow
-    whole = outcome(plain, request_of(video, 2))[0]
-    monkeypatch.setattr(Tower, "borrow", lambda t, grid, *rest: borrow(t, grid, *rest) if grid.pictures < 3 else None)
-    assert_same_odds(outcome(plain, request_of(video, 2, cache_salt="afresh"))[0], whole)
+    with monkeypatch.context() as patch:
+        patch.setattr(Tower, "borrow", lambda t, grid, *rest: borrow(t, grid, *rest) if grid.pictures < 3 else None)
+        [run] = runs_of(judge.plain, request_of(video, 2, cache_salt="afresh", max_tokens=judge.reply_length))
+    judge.check(run)
 
 
 @pytest.mark.parametrize("reuse", [False, True], ids=["recomputed", "from-a-checkpoint"])
-def test_a_paused_job_comes_back_with_its_pictures(plain, backend, reuse, monkeypatch):
+def test_a_paused_job_comes_back_with_its_pictures(judge, backend, reuse, monkeypatch):
     requests = [request_of(9, Shown.noise(6, 6, seed), 5, max_tokens=100, sampling=HOT) for seed in (1, 2)]
     resumed = watch_resumptions(monkeypatch)
-    with opened(backend, max_context=192, kv_capacity=256, max_concurrency=2, prefix_reuse=reuse) as core:
-        replies = generate(core, *requests)
+    with opened(backend, judge.model, max_context=192, kv_capacity=256, max_concurrency=2, prefix_reuse=reuse) as core:
+        runs = runs_of(core, *requests)
     assert resumed
-    for request, reply in zip(requests, replies, strict=True):
-        grown = replace(request, prompt=[*request.prompt, *reply.tokens[:-1]], max_tokens=1)
-        assert_same_odds(odds_of(reply.last), outcome(plain, grown)[0])
+    judge.check(*runs)
 
 
 @pytest.mark.parametrize("guided", [False, True], ids=["free", "guided"])
