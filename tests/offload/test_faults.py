@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import re
 import threading
 from types import SimpleNamespace
 
@@ -123,7 +124,9 @@ def test_too_little_ram_for_two_layers_is_refused_with_the_figures(on_disk, size
     with pytest.raises(RequestError, match=f"needs at least {sizes.least_on_host} bytes"):
         on_disk(host_expert_capacity=sizes.least_on_host - 1)
     monkeypatch.setattr(store_plan, "free_memory", lambda: 0)
-    with pytest.raises(DeviceError, match=r"need at least 0\.\d MiB of host memory.* 0\.0 MiB is free"):
+    least, whole = (re.escape(f"{nbytes / 2**20:.1f} MiB") for nbytes in (sizes.least_on_host, sizes.whole))
+    figures = rf"need at least {least} of host memory.* their {whole} on disk, and 0\.0 MiB is free"
+    with pytest.raises(DeviceError, match=figures):
         on_disk(host_expert_capacity=None)
 
 
