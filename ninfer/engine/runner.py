@@ -11,10 +11,11 @@ import numpy as np
 
 from ..backend.device import Event
 from ..backend.library import ffi
-from ..backend.operands import IN_PROMPT, LANE, MAX_WIDTH, MOST_STOPS, OUTPUT_RING, SEQUENCE
+from ..backend.operands import MAX_WIDTH, OUTPUT_RING, SEQUENCE
 from ..backend.program import Program
+from ..offload.offload import Offload
+from .admission import admit
 from .guidance import Guidance
-from .job import Job
 from .lane import Lane
 from .request import Odds
 from .scheduler import Draw, Step
@@ -24,7 +25,6 @@ from .workspace import Workspace
 _KEPT_PREFILL_PROGRAMS = 64
 _MOST_IN_FLIGHT = 3
 _SHORTLIST_BATCH = 64  # generated tokens that the proposal head takes in at once
-_SHORTLIST_HISTORY = 16384  # cached tokens that it is shown again; it has mostly seen them before
 
 assert _MOST_IN_FLIGHT * MAX_WIDTH <= OUTPUT_RING, "a round would overwrite tokens that are still unread"
 
@@ -33,7 +33,6 @@ class Runner:
     def __init__(self, workspace: Workspace, *, capture: bool) -> None:
         """The workspace must be committed."""
         self._workspace = workspace
-        self._offload = workspace.offload
         self._decode = {shape: self._finished(shape, capture) for shape in decode_shapes(workspace.limits)}
         self._prefill = lru_cache(_KEPT_PREFILL_PROGRAMS)(self._finished)
         self._settling = workspace.record_settling().finish(workspace.scratch, capture=capture)
@@ -63,7 +62,7 @@ class Runner:
         """Runs batches of nothing but padding, so that a GPU has loaded its kernels before the first request."""
         device = self._workspace.device
         programs = [*self._decode.values(), *map(self._prefill, typical_prefill_shapes(self._workspace.limits))]
-        run = self._offload.rehearse if self._offload else Program.run
+        run = Offload.rehearse if self._workspace.offload else Program.run
         for program in programs if device.is_gpu else programs[:1]:
             run(program)
         self._settling.run()
@@ -159,7 +158,7 @@ class Runner:
             head.include(self._unlisted, self._workspace.scratch)
             self._unlisted = []
         for admission in step.admissions:
-            self._admit(*admission)
+            admit(self._workspace, *admission)
         for slot, first, pages in step.new_pages:
             self._workspace.page_tables[slot][first : first + len(pages)].upload(pages)
         for slot, job, positions in step.charts:
@@ -179,47 +178,6 @@ class Runner:
                 return self._workspace.record(shape, uses).finish(self._workspace.scratch)
             return self._decode[shape]
         return self._prefill(prefill_shape(limits, sum(rows for _, rows in step.spans), len(step.spans)))
-
-    def _admit(self, slot: int, job: Job, start: int) -> None:
-        lanes, sampling = self._workspace.lanes, job.sampling
-        token_count = lanes.counts.shape[1]
-        if self._offload:
-            self._offload.admit(slot)
-        output = np.array(job.output, np.int32)  # a job that was paused has some
-        history = np.concatenate([job.prompt, output])
-        lanes.histories[slot][: job.length].upload(history)
-        if ngrams := self._workspace.ngrams:
-            ngrams.admit(slot, history, start)
-        if head := self._workspace.speculation.head:
-            first = max(min(start, len(job.prompt)) - _SHORTLIST_HISTORY, 0)
-            head.include(job.prompt[first:], self._workspace.scratch)
-        repeats_matter = sampling.repetition_penalty != 1
-        if job.output or repeats_matter:
-            counts = np.bincount(output, minlength=token_count)
-            counts[job.prompt] |= IN_PROMPT
-            lanes.counts[slot].upload(counts)
-        else:
-            lanes.counts[slot].fill_bytes(0)
-        if sampling.logit_bias:
-            biases = np.zeros(token_count, np.float32)
-            biases[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-            lanes.biases[slot].upload(biases)
-        stops = job.device_stops
-        fields = vars(sampling) | {
-            "processed": start,
-            "known": job.length,
-            "limit": job.final_length,
-            "seed": sampling.seed % 2**64,
-            "top_k": sampling.top_k if 0 < sampling.top_k < token_count else 0,
-            "repetition_penalty": sampling.repetition_penalty if repeats_matter else 0,
-            "biased": bool(sampling.logit_bias),
-            "odds": 0 if job.top_logprobs is None else 1 + job.top_logprobs,
-            "stop_count": len(stops),
-            "stops": stops + [0] * (MOST_STOPS - len(stops)),
-        }
-        if job.pictures:
-            fields |= {"charted": len(job.pictures.chart.entries), "lag": job.pictures.chart.lag}
-        lanes.lanes[slot].upload(np.array(tuple(fields.get(name, 0) for name in LANE.names or ()), LANE))
 
     def _upload_spans(self, spans: list[tuple[int, int]]) -> None:
         sequences = np.zeros(self._workspace.limits.lanes, SEQUENCE)

@@ -97,7 +97,9 @@ def test_an_artifact_in_several_files(tmp_path, backend, recipe):
             each = [torch.cat([state.pop(f"{experts}.{e}.{half}_proj.weight") for half in halves]) for e in range(6)]
             state[f"{experts}.{bank}_proj"] = torch.stack(each)
     path = write(tmp_path / "model.ninfer", scattered(directory, 20), payload)
-    compare(path, backend, partial(loaded_model, configs_of(directory)["text"], state), 384)
+    oracles = cache(partial(loaded_model, configs_of(directory)["text"], state))
+    compare(path, backend, oracles, 384)
+    compare(path, backend, oracles, 384, expert_cache=0, host_expert_share=0.5)
 
 
 def test_eight_lanes_across_chunks_and_pages(tmp_path, backend):
