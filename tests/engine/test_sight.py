@@ -13,6 +13,7 @@ from ninfer.engine.request import Sampling, TokenRequest
 from ninfer.errors import ModelError, NInferError, RequestError
 from ninfer.models.vision import Tower
 from ninfer.weights.source import random_drafter
+from tests.models.published import random_parameter
 from tests.models.published_drafters import publish_mtp
 from tests.models.test_logits import assert_rows_agree
 from tests.models.test_vision_chart import IMAGE_PAD, TEXT, VIDEO_PAD
@@ -25,7 +26,7 @@ from .test_reuse import HOST, HOT, TIERS, TOKENS, move_to
 from .test_sight_logits import inputs_of, published
 
 MODEL = "random:tiny"
-# About as small, and with TEXT's fast theta, under which a wrong position shows.
+# About as small, and with TEXT's fast theta.
 SAVED = TEXT | {"hidden_size": 64, "intermediate_size": 256}
 SAVED_TOWER = SMALL_TOWER | {"depth": 2, "intermediate_size": 208}
 
@@ -124,7 +125,14 @@ def plain(backend):
 @pytest.fixture(scope="module")
 def by_transformers(backend, tmp_path_factory):
     folder = tmp_path_factory.mktemp("seeing")
-    oracles = published(folder, SAVED, SAVED_TOWER)
+
+    def sharpened(name, *rest):
+        """Attention that is spread evenly over a long prompt would hide a position that is off by one."""
+        return random_parameter(name, *rest) + 2 * ("q_norm" in name)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tests.models.published.random_parameter", sharpened)
+        oracles = published(folder, SAVED, SAVED_TOWER)
     publish_mtp(folder, SAVED)
     with opened(backend, folder, prefix_reuse=False, max_concurrency=2) as core:
         yield Transformers(core, folder, oracles)
