@@ -187,7 +187,9 @@ class Core:
 
     def _ngram_stats(self) -> NgramStats | None:
         records = self._workspace.ngrams and self._workspace.ngrams.records
-        return NgramStats(records.files.blocks_read * BLOCK) if isinstance(records, DiskRecords) else None
+        if not isinstance(records, DiskRecords):
+            return None
+        return NgramStats(records.lookups, records.misses, records.files.blocks_read * BLOCK)
 
     def _signs(self) -> Signs | None:
         jobs = self._unfinished.copy()

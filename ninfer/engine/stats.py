@@ -56,6 +56,8 @@ class PictureStats:
 class NgramStats:
     """Of a table on disk."""
 
+    lookups: int = 0  # rows that steps have needed
+    misses: int = 0  # those that were neither cached nor read ahead
     disk_bytes: int = 0
 
 

@@ -4,6 +4,7 @@ No time limit on a step could: an honest one takes 2 ms on a GPU, and many minut
 So the limit is on how long requests may wait while nothing at all shows that they are being worked on.
 """
 
+import os
 import resource
 import threading
 import time
@@ -35,7 +36,7 @@ class Verdict:
             signs is None
             or last is None
             or signs.progress != last.progress
-            or signs.computed_seconds - last.computed_seconds > self._least_computed
+            or abs(signs.computed_seconds - last.computed_seconds) > self._least_computed  # it falls if a thread ends
         ):
             self._last_alive, self._still_looks = signs, 0
         else:
@@ -59,14 +60,17 @@ def blocks_read() -> int:
 
 def native_seconds() -> float:
     """The processor time of the threads that Python did not start. Those that it did may be busy with clients."""
-    seconds = time.process_time()
-    for thread in threading.enumerate():
-        if thread.native_id:
-            with suppress(OSError):  # it has just ended
-                seconds -= time.clock_gettime(_clock_of(thread.native_id))
+    try:
+        threads = set(map(int, os.listdir("/proc/self/task")))
+    except OSError:  # too many open files, say; and in doubt the engine is working
+        return time.process_time()
+    seconds = 0.0
+    for thread in threads - {each.native_id or 0 for each in threading.enumerate()}:
+        with suppress(OSError):  # it has just ended
+            seconds += time.clock_gettime(_clock_of(thread))
     return seconds
 
 
-def _clock_of(thread_id: int) -> int:
-    """Linux's name for a thread's clock. `pthread_getcpuclockid` gives the same, but may crash if it has ended."""
-    return ~thread_id << 3 | 6
+def _clock_of(thread: int) -> int:
+    """Linux's name for the clock of a thread's processor time."""
+    return ~thread << 3 | 6

@@ -47,6 +47,8 @@ _SERIES = (
     ("media_encoded_pictures_total", "media.encoded_pictures", "Pictures that the vision tower encoded"),
     ("media_cached_bytes", "media.cached_bytes", "Media that is kept between requests"),
     ("media_live_bytes", "media.live_bytes", "Files and pixels that requests hold"),
+    ("ngram_lookups_total", "ngrams.lookups", "Rows of the n-gram table on disk that steps needed"),
+    ("ngram_misses_total", "ngrams.misses", "Rows that a step had to wait for the disk for"),
     ("ngram_disk_bytes_total", "ngrams.disk_bytes", "Read from the n-gram table on disk"),
 )
 _TIER_SERIES = (

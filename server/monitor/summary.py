@@ -49,15 +49,19 @@ def line(change: dict[str, Any]) -> str:
         parts.append(f"experts {', '.join(notes)}")
     if (media := change["media"]) and (media["pictures"] or media["encoded_pictures"]):
         parts.append(f"pictures {media['pictures']}, encoded {media['encoded_pictures']}")
-    if (ngrams := change["ngrams"]) and ngrams["disk_bytes"]:
-        parts.append(f"n-grams {_rate(ngrams['disk_bytes'], seconds)} from disk")
+    if (ngrams := change["ngrams"]) and ngrams["lookups"]:
+        parts.append(f"n-grams {_hits(ngrams)}, {_rate(ngrams['disk_bytes'], seconds)} from disk")
     return " | ".join(filter(None, parts))
 
 
 def _expert_notes(experts: dict[str, int], seconds: float) -> list[str]:
-    hits = [f"{max(1 - experts['misses'] / experts['lookups'], 0):.1%} hits"] if experts["lookups"] else []
+    hits = [_hits(experts)] if experts["lookups"] else []
     moved = {words: experts[f"{key}_bytes"] for key, words in _EXPERT_TRAFFIC.items()}
     return [*hits, *(f"{_rate(nbytes, seconds)} {words}" for words, nbytes in moved.items() if nbytes)]
+
+
+def _hits(counts: dict[str, int]) -> str:
+    return f"{max(1 - counts['misses'] / counts['lookups'], 0):.1%} hits"  # the two are not read at the same instant
 
 
 def _rate(nbytes: int, seconds: float) -> str:
