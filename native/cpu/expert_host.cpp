@@ -9,6 +9,7 @@
 #include <ranges>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "expert_host_split.h"
@@ -199,6 +200,9 @@ class ExpertHost {
   void read_plea() {
     const std::span misses(plea_.misses, plea_.miss_count);
     std::atomic_ref(plea_.miss_count).store(0, std::memory_order_relaxed);
+    if (const uint64_t nanoseconds = std::exchange(plea_.fetch_nanoseconds, 0); nanoseconds && fetched_bytes_) {
+      splitter_.learn_link(fetched_bytes_, nanoseconds * 1e-9);
+    }
     layer_ = plea_.layer;
     own_.clear(), choices_.clear(), absent_.clear();
     for (NinferMiss& miss : misses) {
@@ -222,7 +226,7 @@ class ExpertHost {
     const Workload left = workload_of(choices_);
     add(counters_.device_misses, left.experts);
     add(counters_.device_pairs, left.pairs);
-    add(counters_.device_bytes, left.experts * left.expert_bytes);
+    add(counters_.device_bytes, fetched_bytes_ = left.experts * left.expert_bytes);
   }
 
   void compute_own() {
@@ -305,6 +309,7 @@ class ExpertHost {
 
   // The present plea.
   int layer_ = 0;
+  int64_t fetched_bytes_ = 0;                 // by the device
   std::vector<Miss> own_, choices_, absent_;  // for the host, for either side, and on disk
   std::vector<int> choice_pairs_;
   std::vector<ExpertJob> jobs_;

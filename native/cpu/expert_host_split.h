@@ -16,6 +16,14 @@ struct Workload {
   int pairs = 0;
 };
 
+constexpr double kStep = 0.1;  // of an estimate towards a sample
+
+// A thread that lost its core for a thousand times as long as the work takes is just one more slow sample, so estimates
+// settle near the median.
+inline double clipped_error(double measured, double expected) {
+  return std::clamp(measured / expected - 1, -0.25, 0.25);
+}
+
 // The pool's time for a workload: some for starting, some for each byte, and some more for each byte and further pair.
 class HostCost {
  public:
@@ -28,12 +36,9 @@ class HostCost {
     return total;
   }
 
-  // Each rate takes its part of the blame. The error is clipped, so that a thread that lost its core for a thousand
-  // times as long as the work takes is just one more slow sample: the estimate settles near the median.
+  // Each rate takes its part of the blame.
   void learn(const Workload& work, double measured_seconds) {
-    constexpr double kLargestError = 0.25, kStep = 0.1;
-    const double expected = seconds(work);
-    const double error = std::clamp(measured_seconds / expected - 1, -kLargestError, kLargestError);
+    const double expected = seconds(work), error = clipped_error(measured_seconds, expected);
     for (int term = 0; term < kTerms; term++) {
       rates_[term] *= 1 + kStep * error * rates_[term] * amount(work, term) / expected;
     }
@@ -58,7 +63,7 @@ class HostCost {
 class Splitter {
  public:
   Splitter(int threads, double share, double link_bytes_per_second)
-      : cost_(threads), share_(share), link_bytes_per_second_(link_bytes_per_second) {}
+      : cost_(threads), share_(share), copy_bytes_per_second_(link_bytes_per_second) {}
 
   // The host must compute `work`. `choices` has the pairs of each miss that either side can serve, from the fewest up,
   // since a device's time does not depend on them. Returns how many of the first of those the host takes too.
@@ -67,6 +72,11 @@ class Splitter {
   }
 
   void learn(const Workload& work, double seconds) { cost_.learn(work, seconds); }
+
+  // A kernel reads over the link more slowly than a copy does, and more slowly still beside the pool.
+  void learn_link(int64_t bytes, double seconds) {
+    link_bytes_per_second_ /= 1 + kStep * clipped_error(seconds, bytes / link_bytes_per_second_);
+  }
 
  private:
   int take_until_even(Workload work, std::span<const int> choices) {
@@ -78,6 +88,9 @@ class Splitter {
       if (work.experts == 1) cost_.doubt(work);
       return taken;
     }
+    // As with the pool, a link that is not used is not measured.
+    link_bytes_per_second_ =
+        std::min(link_bytes_per_second_ * 1.0001, std::max(link_bytes_per_second_, copy_bytes_per_second_));
     return count;
   }
 
@@ -90,7 +103,8 @@ class Splitter {
   }
 
   HostCost cost_;
-  const double share_, link_bytes_per_second_;
+  const double share_, copy_bytes_per_second_;
+  double link_bytes_per_second_ = copy_bytes_per_second_;
   double owed_ = 0;
 };
 

@@ -1,14 +1,38 @@
 // A tower's linear layer: either matmul into scratch memory, then one pass for the bias and the activation.
 //
 // Bound:   the tensor cores, and then memory.
-// Mapping: in that pass, a warp for each row and a lane for each 8 columns at a time.
+// Mapping: in that pass a thread has the same 8 columns of a few rows, since the parameters of a column are several
+//          times the size of its product. For a LayerNorm, a block has whole rows.
 #include "matmul.cuh"
 #include "ptx.cuh"
 
 namespace ninfer::cuda {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kThreads = 160;
+constexpr int kBlockColumns = kThreads * 8;
+constexpr int kActivatedRows = 8, kNormedRows = 4;
+
+// Calls body(r, y) for kRows rows from `first`. Those past the end repeat the last.
+template <int kRows, class Body>
+__device__ __forceinline__ void for_each_biased(const NinferAffine& op, const Products& products, int first, int column,
+                                                Body body) {
+  Packed<8> raw[kRows];
+#pragma unroll
+  for (int r = 0; r < kRows; r++) {
+    raw[r] = load_packed<8>(products.values + int64_t(min(first + r, op.rows - 1)) * products.stride + column);
+  }
+  float scales[8], biases[8];
+  products.load_scales(scales, column);
+  load_floats(biases, op.bias + column);
+#pragma unroll
+  for (int r = 0; r < kRows; r++) {
+    float y[8];
+#pragma unroll
+    for (int i = 0; i < 8; i++) y[i] = fmaf(raw[r][i], scales[i], biases[i]);
+    body(r, y);
+  }
+}
 
 template <int kActivation>
 __device__ __forceinline__ float activated(float y) {
@@ -17,82 +41,78 @@ __device__ __forceinline__ float activated(float y) {
   return y;
 }
 
-class Row {
- public:
-  __device__ Row(const NinferAffine& op, const Products& products, int64_t row)
-      : op_(op), products_(products), row_(row), first_(row * width()) {}
-
-  template <int kActivation>
-  __device__ __forceinline__ void activate() const {
-    for_each_chunk([&](int column) {
-      float y[8];
-      load_biased(y, column);
-#pragma unroll
-      for (float& value : y) value = activated<kActivation>(value);
-      store_narrowed(op_.out + first_ + column, y);
-    });
-  }
-
-  // The second and third passes read back what the lane itself has just written.
-  __device__ __forceinline__ void add_and_normalise() const {
-    float* residual = op_.residual + first_;
-    float x[8], sum = 0, squares = 0;
-    for_each_chunk([&](int column) {
-      float y[8];
-      load_biased(y, column);
-      load_floats(x, residual + column);
-#pragma unroll
-      for (int i = 0; i < 8; i++) sum += x[i] += y[i];
-      store_floats(residual + column, x);
-    });
-    const float mean = warp_sum(sum) / width();
-    const auto load_centred = [&](int column) {
-      load_floats(x, residual + column);
-#pragma unroll
-      for (float& value : x) value -= mean;
-    };
-    for_each_chunk([&](int column) { load_centred(column), squares += dot(x, x); });
-    const float factor = rsqrtf(warp_sum(squares) / width() + op_.eps);
-    for_each_chunk([&](int column) {
-      float weights[8], biases[8];
-      load_centred(column);
-      load_floats(weights, op_.norm_weight + column);
-      load_floats(biases, op_.norm_bias + column);
-#pragma unroll
-      for (int i = 0; i < 8; i++) x[i] = fmaf(x[i] * factor, weights[i], biases[i]);
-      store_narrowed(op_.out + first_ + column, x);
-    });
-  }
-
- private:
-  __device__ int width() const { return op_.weight.outputs; }
-
-  template <class Body>
-  __device__ __forceinline__ void for_each_chunk(Body body) const {
-    for (int column = lane_index() * 8; column < width(); column += kWarp * 8) body(column);
-  }
-
-  __device__ __forceinline__ void load_biased(float (&y)[8], int column) const {
-    float biases[8];
-    products_.load(y, row_, column);
-    load_floats(biases, op_.bias + column);
-#pragma unroll
-    for (int i = 0; i < 8; i++) y[i] += biases[i];
-  }
-
-  const NinferAffine& op_;
-  Products products_;
-  int64_t row_, first_;
-};
-
 template <int kActivation>
-__global__ void __launch_bounds__(kWarps* kWarp)
-    finish_rows(const __grid_constant__ NinferAffine op, Products products) {
+__global__ void __launch_bounds__(kThreads) activate(const __grid_constant__ NinferAffine op, Products products) {
   begin_kernel();
-  const int index = blockIdx.x * kWarps + warp_index();
-  if (index >= op.rows) return;
-  const Row row(op, products, index);
-  kActivation == NINFER_ADD_LAYER_NORM ? row.add_and_normalise() : row.activate<kActivation>();
+  const int index = blockIdx.x * kThreads + threadIdx.x, chunks = op.weight.outputs / 8;
+  const int first = index / chunks * kActivatedRows, column = index % chunks * 8;
+  for_each_biased<kActivatedRows>(op, products, first, column, [&](int r, float (&y)[8]) {
+#pragma unroll
+    for (float& value : y) value = activated<kActivation>(value);
+    if (first + r < op.rows) store_narrowed(op.out + int64_t(first + r) * op.weight.outputs + column, y);
+  });
+}
+
+// Replaces each thread's values by their means over a row.
+__device__ __forceinline__ void find_means(float (&sums)[kNormedRows], int width) {
+  __shared__ float4 by_warp[kThreads / kWarp];
+#pragma unroll
+  for (float& sum : sums) sum = warp_sum(sum);
+  if (lane_index() == 0) store_floats(&by_warp[warp_index()].x, sums);
+  __syncthreads();
+  float4 total{};
+#pragma unroll
+  for (const float4& part : by_warp) total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+  sums[0] = total.x / width, sums[1] = total.y / width, sums[2] = total.z / width, sums[3] = total.w / width;
+  __syncthreads();
+}
+
+// A thread's last columns stay in registers. Any earlier ones, of a very wide tower, are read back.
+__global__ void __launch_bounds__(kThreads)
+    add_and_normalise(const __grid_constant__ NinferAffine op, Products products) {
+  begin_kernel();
+  const int width = op.weight.outputs, first = blockIdx.x * kNormedRows;
+  float x[kNormedRows][8], means[kNormedRows] = {}, variances[kNormedRows] = {};
+  const auto at = [&](int r, int column) { return int64_t(min(first + r, op.rows - 1)) * width + column; };
+  const auto for_each_chunk = [&](bool loads, auto body) {
+    for (int column = threadIdx.x * 8; column < width; column += kBlockColumns) {
+#pragma unroll
+      for (int r = 0; r < kNormedRows; r++) {
+        if (loads) load_floats(x[r], op.residual + at(r, column));
+      }
+      body(column);
+    }
+  };
+
+  for_each_chunk(true, [&](int column) {
+    for_each_biased<kNormedRows>(op, products, first, column, [&](int r, const float (&y)[8]) {
+#pragma unroll
+      for (int i = 0; i < 8; i++) means[r] += x[r][i] += y[i];
+      if (first + r < op.rows) store_floats(op.residual + at(r, column), x[r]);
+    });
+  });
+  find_means(means, width);
+  for_each_chunk(width > kBlockColumns, [&](int) {
+#pragma unroll
+    for (int i = 0; i < 8 * kNormedRows; i++) {
+      const float centred = x[i / 8][i % 8] - means[i / 8];
+      variances[i / 8] = fmaf(centred, centred, variances[i / 8]);
+    }
+  });
+  find_means(variances, width);
+  for_each_chunk(width > kBlockColumns, [&](int column) {
+    float weights[8], biases[8];
+    load_floats(weights, op.norm_weight + column);
+    load_floats(biases, op.norm_bias + column);
+#pragma unroll
+    for (int r = 0; r < kNormedRows; r++) {
+      const float factor = rsqrtf(variances[r] + op.eps);
+      float y[8];
+#pragma unroll
+      for (int i = 0; i < 8; i++) y[i] = fmaf((x[r][i] - means[r]) * factor, weights[i], biases[i]);
+      if (first + r < op.rows) store_narrowed(op.out + at(r, column), y);
+    }
+  });
 }
 
 }  // namespace
@@ -100,10 +120,13 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 Task plan(Gpu& gpu, const NinferAffine& op) {
   ScratchLayout layout;
   const Multiplier multiply = plan_products(gpu, op.rows, op.weight, layout);
-  void (*const kernels[])(NinferAffine, Products) = {finish_rows<NINFER_IDENTITY>, finish_rows<NINFER_GELU>,
-                                                     finish_rows<NINFER_GELU_TANH>, finish_rows<NINFER_ADD_LAYER_NORM>};
-  const Kernel finish(gpu, kernels[op.activation], kWarps * kWarp);
-  return {layout.bytes(), [=](void* scratch) { finish(ceil_div(op.rows, kWarps), op, multiply(op.x, scratch)); }};
+  void (*const kernels[])(NinferAffine, Products) = {activate<NINFER_IDENTITY>, activate<NINFER_GELU>,
+                                                     activate<NINFER_GELU_TANH>, add_and_normalise};
+  const Kernel finish(gpu, kernels[op.activation], kThreads);
+  const int blocks = op.activation == NINFER_ADD_LAYER_NORM
+                         ? ceil_div(op.rows, kNormedRows)
+                         : ceil_div(ceil_div(op.rows, kActivatedRows) * int64_t(op.weight.outputs), kBlockColumns);
+  return {layout.bytes(), [=](void* scratch) { finish(blocks, op, multiply(op.x, scratch)); }};
 }
 
 }  // namespace ninfer::cuda

@@ -71,6 +71,11 @@ __device__ __forceinline__ Rank rank_of(float score, int index) {
   return Rank(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | uint32_t(~index);
 }
 
+__device__ __forceinline__ float score_of(Rank rank) {
+  const uint32_t bits = rank >> 32;
+  return __uint_as_float(bits >> 31 ? bits & ~(1u << 31) : ~bits);
+}
+
 __device__ __forceinline__ int index_of(Rank rank) { return ~uint32_t(rank); }
 
 }  // namespace ninfer::cuda

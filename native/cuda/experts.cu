@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(kSumThreads)
   const float own_weight = routing.weights[own_pair];
   const int source = op.places && lane_index() < pairs ? routing.sources[own_pair] : kFromDevice;
   wait_for_inputs();  // first, or the polling would take the bus from the misses that the device reads
+  if (op.mailbox.plea && (row | column) == 0) report_fetch(op.mailbox, *routing.fetch_start);
   const NinferBf16* own_result = await_result(op, source, slot, own_pair, results);
 
   uint4 loaded[kMostPairs];
@@ -80,8 +81,9 @@ Projectors plan_projections(Gpu& gpu, const NinferExperts& op, const Projection&
 
 Task plan(Gpu& gpu, const NinferExperts& op) {
   const int width = op.first.down.outputs, hidden_width = std::max(op.first.down.inputs, op.shared.down.inputs);
-  Projection up{Side(op.first.gate_up), Side(op.shared.gate_up), true, op.chosen + 1, width, hidden_width};
-  Projection down{Side(op.first.down), Side(op.shared.down), false, op.chosen + 1, hidden_width, width};
+  const uint32_t row_share = (uint64_t{1} << 32) / (op.chosen + 1) + 1;
+  Projection up{Side(op.first.gate_up), Side(op.shared.gate_up), true, row_share, width, hidden_width};
+  Projection down{Side(op.first.down), Side(op.shared.down), false, row_share, hidden_width, width};
   const Projectors project = plan_projections(gpu, op, up, down);
   const int rows = op.batch.row_count, routed_pairs = rows * op.chosen, pairs = routed_pairs + rows;
   const int most_bundles = std::min(routed_pairs, op.expert_count + routed_pairs / project.bundle_pairs) +
@@ -91,14 +93,16 @@ Task plan(Gpu& gpu, const NinferExperts& op) {
   const auto experts = layout.take<int>(pairs), sources = layout.take<int>(pairs), sorted = layout.take<int>(pairs);
   const auto weights = layout.take<float>(pairs), factors = layout.take<float>(rows);
   const auto bundles = layout.take<Bundle>(most_bundles);
+  const auto fetch_start = layout.take<uint64_t>(1);
   const auto hidden = layout.take<NinferBf16>(int64_t(pairs) * hidden_width);
   const auto results = layout.take<NinferBf16>(int64_t(pairs) * width);
   const auto route = plan_routing(gpu, op);
   const Kernel add(gpu, op.chosen <= 8 ? add_experts<9> : add_experts<NINFER_MOST_CHOSEN + 1>, kSumThreads);
 
   return {layout.bytes(), [=](void* scratch) mutable {
-            const Routing routing{experts.in(scratch), sources.in(scratch), weights.in(scratch), factors.in(scratch),
-                                  sorted.in(scratch),  bundles.in(scratch), most_bundles,        project.bundle_pairs};
+            const Routing routing{experts.in(scratch),     sources.in(scratch), weights.in(scratch),
+                                  factors.in(scratch),     sorted.in(scratch),  bundles.in(scratch),
+                                  fetch_start.in(scratch), most_bundles,        project.bundle_pairs};
             up.routing = down.routing = routing;
             up.x = op.residual.normed.values, down.x = up.out = hidden.in(scratch), down.out = results.in(scratch);
             route(routing);

@@ -23,12 +23,13 @@ struct alignas(16) Bundle {
 enum Source { kFromDevice = -1, kFromNowhere = -2 };
 
 struct Routing {
-  int* experts;     // [pairs]; -1 for padding
-  int* sources;     // [pairs], if the op has places
-  float* weights;   // [pairs]
-  float* factors;   // [rows]: what finishes the norm
-  int* sorted;      // [pairs]
-  Bundle* bundles;  // [most_bundles]
+  int* experts;           // [pairs]; -1 for padding
+  int* sources;           // [pairs], if the op has places
+  float* weights;         // [pairs]
+  float* factors;         // [rows]: what finishes the norm
+  int* sorted;            // [pairs]
+  Bundle* bundles;        // [most_bundles]
+  uint64_t* fetch_start;  // if the op has a plea: when the device was told to read misses itself, or 0
   int most_bundles;
   int bundle_pairs;
 };
@@ -47,15 +48,15 @@ struct Side {
 // One of the two grouped matmuls.
 struct Projection {
   Side routed, shared;
-  bool gated;  // x has a row for each row of the batch, and not for each pair; the epilogue is SwiGLU
-  int pairs_per_row;
+  bool gated;          // x has a row for each row of the batch, and not for each pair; the epilogue is SwiGLU
+  uint32_t row_share;  // just over 2^32 / the pairs of a row, which spares a division
   int x_stride;
   int out_stride;
   const NinferBf16* x;  // [rows or pairs, x_stride]
   NinferBf16* out;      // [pairs, out_stride]
   Routing routing;
 
-  __device__ int x_row(int pair) const { return gated ? pair / pairs_per_row : pair; }
+  __device__ int x_row(int pair) const { return gated ? __umulhi(pair, row_share) : pair; }
 
   // The opening of a kernel. The first matmul lets the second start only once the routing is done, so that the second
   // can fetch its weights early.

@@ -115,7 +115,7 @@ class BundlePanel {
       const int row = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
       const float upper = sums[i / 2][i % 2] * scales.x, lower = sums[i / 2][i % 2 + 2] * scales.y;
       if (projection_.gated) {
-        const float factor = projection_.routing.factors[pair_of(row) / projection_.pairs_per_row];
+        const float factor = projection_.routing.factors[projection_.x_row(pair_of(row))];
         results(row)[warp * NINFER_INTERLEAVE_ROWS + g] = narrow(silu(upper * factor) * lower * factor);
       } else {
         results(row)[warp * kTileRows + g] = narrow(upper), results(row)[warp * kTileRows + g + 8] = narrow(lower);

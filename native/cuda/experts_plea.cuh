@@ -25,6 +25,10 @@ __device__ inline uint64_t await_verdict(const NinferMailbox& mailbox, int miss,
   }
 }
 
+__device__ inline void report_fetch(const NinferMailbox& mailbox, uint64_t start) {
+  if (start) mailbox.plea->fetch_nanoseconds = nanoseconds() - start;
+}
+
 // By a whole block, which has written the misses and their pairs.
 __device__ inline void plead(const NinferExperts& op, const float* factors, int misses) {
   const NinferMailbox& mailbox = op.mailbox;

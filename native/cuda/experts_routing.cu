@@ -15,42 +15,42 @@ constexpr int kThreads = 1024;
 constexpr int kWarps = kThreads / kWarp;
 static_assert(kThreads > NINFER_MOST_EXPERTS, "a thread for each expert, and one for the shared");
 
-// By a warp. Lane j ends up with rank j.
-__device__ void choose(const NinferExperts& op, const Routing& routing, int row) {
-  const int lane = lane_index(), pair = row * (op.chosen + 1) + lane;
-  if (op.batch.rows[row].slot < 0) {
-    if (lane <= op.chosen) routing.experts[pair] = -1;
-    return;
-  }
+// By a warp. Lane j ends up with rank j. Every load is asked for at once, also for a padding row.
+__device__ __forceinline__ void choose(const NinferExperts& op, const Routing& routing, int row) {
+  const int lane = lane_index(), pair = row * (op.chosen + 1) + lane, slot = op.batch.rows[row].slot;
   const float* logits = op.logits + int64_t(row) * op.logits_stride;
+  const float shared_logit = logits[op.expert_count];
+  float loaded[NINFER_MOST_EXPERTS / kWarp];
+#pragma unroll
+  for (int i = 0; i < NINFER_MOST_EXPERTS / kWarp; i++) loaded[i] = logits[min(i * kWarp + lane, op.expert_count)];
   const float factor = norm_factor<kWarp>(op.residual.normed.squares, row, op.first.gate_up.inputs, op.eps);
-  const float shared_weight = sigmoid(logits[op.expert_count]);
   uint32_t scores[NINFER_MOST_EXPERTS / kWarp];  // in the order of the logits; 0 for what cannot be chosen
 #pragma unroll
   for (int i = 0; i < NINFER_MOST_EXPERTS / kWarp; i++) {
-    const int expert = i * kWarp + lane;
-    scores[i] = expert < op.expert_count ? rank_of(comparable(logits[expert]), 0) >> 32 : 0;
+    scores[i] = i * kWarp + lane < op.expert_count ? rank_of(comparable(loaded[i]), 0) >> 32 : 0;
   }
 
   int own = op.expert_count;
+  float logit = 0;
   for (int rank = 0; rank < op.chosen; rank++) {
     uint32_t best = 0, expert = 0;
 #pragma unroll
     for (int i = 0; i < NINFER_MOST_EXPERTS / kWarp; i++) {
       if (scores[i] > best) best = scores[i], expert = i * kWarp + lane;
     }
-    expert = __reduce_min_sync(kAllLanes, best == __reduce_max_sync(kAllLanes, best) ? expert : ~0u);
+    const uint32_t highest = __reduce_max_sync(kAllLanes, best);
+    expert = __reduce_min_sync(kAllLanes, best == highest ? expert : ~0u);
 #pragma unroll
     for (int i = 0; i < NINFER_MOST_EXPERTS / kWarp; i++) {
       if (expert == i * kWarp + lane) scores[i] = 0;
     }
-    if (lane == rank) own = expert;
+    if (lane == rank) own = expert, logit = score_of(Rank(highest) << 32);
   }
-  const float logit = comparable(logits[own]), highest = __shfl_sync(kAllLanes, logit, 0);
+  const float highest = __shfl_sync(kAllLanes, logit, 0);
   const float odds = lane < op.chosen ? expf(logit - highest) : 0, total = warp_sum(odds);
   if (lane > op.chosen) return;
-  routing.experts[pair] = own;
-  routing.weights[pair] = lane < op.chosen ? odds / total : shared_weight;
+  routing.experts[pair] = slot < 0 ? -1 : own;
+  routing.weights[pair] = lane < op.chosen ? odds / total : sigmoid(shared_logit);
   if (lane == 0) routing.factors[row] = factor;
 }
 
@@ -65,6 +65,8 @@ __global__ void __launch_bounds__(kThreads)
     sort_pairs(const __grid_constant__ NinferExperts op, Routing routing, bool chooses) {
   __shared__ int next_places[kThreads];  // each expert's count, and then where its next pair goes
   __shared__ int sources[kThreads], miss_count;
+  __shared__ int few_experts[kWarps * (NINFER_MOST_CHOSEN + 1)];
+  if (chooses) routing.experts = few_experts;  // which spares three trips to L2
   const int expert = threadIdx.x;
   const bool routed = expert < op.expert_count;
   const uint64_t origin = uint64_t(op.first.gate_up.data);
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
   next_places[expert] = 0;
   if (kMayMiss && expert == 0) miss_count = 0;
   begin_kernel();
-  for (int row = warp_index(); chooses && row < op.batch.row_count; row += kWarps) choose(op, routing, row);
+  if (chooses && warp_index() < op.batch.row_count) choose(op, routing, warp_index());
   __syncthreads();
 
   const int pairs = op.batch.row_count * (op.chosen + 1);
@@ -104,6 +106,7 @@ __global__ void __launch_bounds__(kThreads)
   });
 
   if constexpr (kMayMiss) {
+    bool fetches = false;
     if (miss_count) {
       plead(op, routing.factors, miss_count);
       __syncwarp();  // or the first thread's neighbours might wait for an answer before it has asked
@@ -112,8 +115,9 @@ __global__ void __launch_bounds__(kThreads)
         if (verdict > NINFER_LOST) place = verdict;
         sources[expert] = place ? kFromDevice : verdict == NINFER_LOST ? kFromNowhere : source;
       }
-      __syncthreads();
+      fetches = __syncthreads_or(source >= 0 && place);
     }
+    if (expert == 0) *routing.fetch_start = fetches ? nanoseconds() : 0;
     for_each_pair([&](int pair, int expert) { routing.sources[pair] = sources[expert]; });
   }
   for (int done = 0, index = before.y; done < count; done += routing.bundle_pairs) {

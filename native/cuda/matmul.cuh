@@ -23,11 +23,15 @@ struct Products {
   int stride;
   int outputs;
 
-  __device__ __forceinline__ void load(float (&y)[8], int64_t row, int column) const {
-    const Packed<8> raw = load_packed<8>(values + row * stride + column);
+  __device__ __forceinline__ void load_scales(float (&y)[8], int column) const {
 #pragma unroll
     for (float& value : y) value = 1;
     if (scales) load_floats(y, scales + column);
+  }
+
+  __device__ __forceinline__ void load(float (&y)[8], int64_t row, int column) const {
+    const Packed<8> raw = load_packed<8>(values + row * stride + column);
+    load_scales(y, column);
 #pragma unroll
     for (int i = 0; i < 8; i++) y[i] *= raw[i];
   }

@@ -44,6 +44,8 @@ __global__ void __launch_bounds__(kArrangeWarps* kWarp)
     arrange_heads(const __grid_constant__ NinferPatchAttention op, Arranged<kHeadSize> arranged) {
   constexpr int kHalf = kHeadSize / 2, kQuarter = kHeadSize / 4;
   __shared__ float2 turns[8][kHalf];
+  __shared__ alignas(16)
+      NinferBf16 staged[kArrangeWarps][2][8][kHeadSize | 8];  // an odd count of chunks spreads the banks
   let_next_kernel_start();
   for (int i = threadIdx.x; i < 8 * kHalf; i += blockDim.x) {
     const PatchPlace place = place_of(op.grid, blockIdx.x * 8 + i / kHalf);
@@ -55,13 +57,25 @@ __global__ void __launch_bounds__(kArrangeWarps* kWarp)
   __syncthreads();
   wait_for_inputs();
 
-  const int g = lane_index() / 4, patch = blockIdx.x * 8 + g, group = blockIdx.x % (kTileTokens / 8);
-  const int64_t row = int64_t(blockIdx.y) * patches_per_picture(op.grid) + patch;
-  for (int index = warp_index(); index < 3 * op.heads; index += kArrangeWarps) {
-    const NinferBf16* head = op.projected + (row * 3 * op.heads + index) * kHeadSize;
-    const auto pair_at = [&](int j) {
-      return patch < patches_per_picture(op.grid) && j < kHeadSize ? load_packed<2>(head + j).pairs[0] : 0;
-    };
+  const int g = lane_index() / 4, group = blockIdx.x % (kTileTokens / 8);
+  const int present = min(patches_per_picture(op.grid) - int(blockIdx.x) * 8, 8);
+  const int64_t first_row = int64_t(blockIdx.y) * patches_per_picture(op.grid) + blockIdx.x * 8;
+  const auto fetch = [&](int index, int turn) {
+    constexpr int kRowChunks = kHeadSize / 8;
+    for (int i = lane_index(); index < 3 * op.heads && i < 8 * kRowChunks; i += kWarp) {
+      const int row = i / kRowChunks, column = i % kRowChunks * 8;
+      const int64_t head = (row < present ? first_row + row : 0) * 3 * op.heads + index;
+      copy_async(&staged[warp_index()][turn][row][column], op.projected + head * kHeadSize + column, row < present);
+    }
+    commit_copies();
+  };
+  fetch(warp_index(), 0);
+  for (int index = warp_index(), turn = 0; index < 3 * op.heads; index += kArrangeWarps, turn ^= 1) {
+    __syncwarp();
+    fetch(index + kArrangeWarps, turn ^ 1);
+    wait_for_copies<1>();
+    __syncwarp();
+    const auto pair_at = [&](int j) { return load_packed<2>(&staged[warp_index()][turn][g][j]).pairs[0]; };
     const auto turned_pair_at = [&](int j) {
       const bool upper = j >= kHalf;
       const uint32_t own = pair_at(j), other = pair_at(upper ? j - kHalf : j + kHalf) ^ (upper ? 0 : 0x80008000);

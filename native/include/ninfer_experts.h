@@ -42,6 +42,9 @@ typedef struct {
   int32_t layer;
   uint32_t aborted;  // set by the host to end this and every later wait
   uint32_t failed;   // set by a wait that ended without its answer; from then on every miss is lost at once
+  // How long the device took over the latest layer in which it read misses itself. It need not say, and the host may
+  // clear this before its verdicts.
+  uint64_t fetch_nanoseconds;
   NinferMiss misses[NINFER_MOST_EXPERTS];  // in any order
 } NinferPlea;
 

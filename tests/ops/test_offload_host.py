@@ -248,6 +248,17 @@ def test_a_pool_that_looks_slower_than_the_link_is_tried_now_and_then(pleader):
         await_true(lambda: pleader.computed([1]))
 
 
+def test_the_host_takes_over_from_a_device_that_reads_slower_than_the_link_copies(pleader):
+    """The link is so fast that nothing but the device's reports can make the pool worth trying."""
+    with pleader.host(link_bytes_per_second=1e18):
+        for _ in range(50):
+            assert pleader.computed([1, 1]) == []
+        pleas = 0
+        while not pleader.computed([1, 1]):
+            plea_of(pleader.mailbox).fetch_nanoseconds = 10**9
+            assert (pleas := pleas + 1) < 2000
+
+
 def test_misses_that_are_ready_do_not_wait_for_the_disk(pleader):
     with pleader.host(on_disk=[0, 3], pinned=np.arange(16) != 1) as host:
         home = pleader.mixture.homes
