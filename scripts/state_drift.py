@@ -130,10 +130,12 @@ def measure(args: argparse.Namespace) -> None:
 
         print("| Steps | State | Error, median head | Error, worst head | KL | Same top token | Perplexity |")
         print("|---" * 7 + "|")
-        reported = 0
+        sequence, row, reported = np.zeros(1, SEQUENCE), np.zeros(1, ROW), 0
+        sequence["rows"] = 1
         for position in range(args.steps):
-            batch.sequences.upload([(0, 0, 1, position, 0, 0)])
-            batch.rows.upload([(0, position, tokens[position])])
+            sequence["start"], row["position"], row["token"] = position, position, tokens[position]
+            batch.sequences.upload(sequence)
+            batch.rows.upload(row)
             next_token.upload([tokens[position + 1]])
             step.run()
             results[:, position] = np.concatenate([score.download() for score in scores])
