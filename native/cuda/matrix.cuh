@@ -121,7 +121,9 @@ class TileShare {
       for (int half = 0; half < 2; half++) {
         const uint32_t first = layout.group_place((2 * across + half) * kLeastGroup, down), own = lane / 4 * 2;
         scales[half] = *reinterpret_cast<const uint32_t*>(step + Shape::kStepBytes + 2 * first + 2 * own);
-        const uint32_t stored = *reinterpret_cast<const uint16_t*>(step + layout.zeros_offset() + first + own);
+        // Without zeros the load is in vain, but keeps to this tile: its neighbours may still be arriving.
+        const uint8_t* zeros = layout.zeros_offset() ? step + layout.zeros_offset() + first : tile;
+        const uint32_t stored = *reinterpret_cast<const uint16_t*>(zeros + own);
         zeros_[half] = layout.zeros_offset() ? stored : 0x0101 << (Format::kBits - 1);
       }
       scales_ = {scales[0], scales[1]};
