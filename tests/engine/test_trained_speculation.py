@@ -82,7 +82,7 @@ def test_rounds_match_the_reference(model, cases, backend, spec, drafts, chunk):
     rounds = [reply.draft_n // drafts for reply in replies]
     if spec == "dflash" and rounds[TIED_CASE] == cases[TIED_CASE]["rounds"]["dflash-15"] + 1:
         expected += 1
-    assert sum(rounds) == pytest.approx(expected, rel=0.03)
+    assert sum(rounds) == pytest.approx(expected, rel=0.03), rounds
     for reply in replies:  # each round adds one token of its own, unless the reply ends among its drafts
         assert len(reply.output_ids) - 1 - reply.draft_n_accepted - reply.draft_n // drafts in (0, -1)
 
