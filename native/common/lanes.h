@@ -14,6 +14,10 @@ NINFER_SHARED auto* history_of(const Op& op, int slot) {
   return op.histories + int64_t(slot) * op.history_stride;
 }
 
+NINFER_SHARED NinferMark mark_of(const NinferMark* marks, int sequence_index) {
+  return marks ? marks[sequence_index] : NinferMark{};
+}
+
 // Whether a later row of the same sequence has this one's place in a ring.
 NINFER_SHARED bool is_displaced(const NinferBatch& batch, int64_t index, int ring_rows) {
   return index + ring_rows < batch.row_count && batch.rows[index + ring_rows].slot == batch.rows[index].slot;

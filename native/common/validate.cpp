@@ -123,6 +123,7 @@ void check(const NinferKeepRow& op) {
   check(op.batch);
   require(op.width > 0 && op.width % 8 == 0 && op.stride >= op.width && op.stride % 8 == 0,
           "a kept row's width and stride must be multiples of 8");
+  require(!op.marks || (op.save && op.batch.width == 0), "marks are only for saving in a prefill");
 }
 
 void check(const NinferLastRows& op) {
@@ -178,6 +179,7 @@ void check(const NinferDeltaRule& op) {
   require(op.conv_ring_rows >= NINFER_CONV_WIDTH - 1 + std::max(op.batch.width, 1),
           "the convolution ring is too short for the batch's width");
   require(op.updates || op.batch.width <= 1, "a batch with drafts needs room for its updates");
+  require(!op.marks || op.batch.width == 0, "marks are only for a prefill");
   check_projection(op.projected_stride,
                    2 * (op.key_heads + op.value_heads) * NINFER_DELTA_HEAD_SIZE + 2 * op.value_heads);
 }

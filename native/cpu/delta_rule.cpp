@@ -6,6 +6,7 @@
 // Ordering: heads share the convolution's inputs, so the ring is written only when all of them are done.
 #include <algorithm>
 
+#include "../common/lanes.h"
 #include "kernels.h"
 #include "minifloats.h"
 
@@ -21,8 +22,12 @@ const NinferBf16* projected_row(const NinferDeltaRule& op, const NinferSequence&
   return op.projected + int64_t(sequence.first_row + position - sequence.start) * op.projected_stride;
 }
 
-NinferBf16* ring_row(const NinferDeltaRule& op, const NinferSequence& sequence, int position) {
-  return advance_bytes(op.conv_ring, sequence.slot * op.slot_bytes) + position % op.conv_ring_rows * channel_count(op);
+NinferBf16* ring_row(const NinferDeltaRule& op, int slot, int position) {
+  return advance_bytes(op.conv_ring, slot * op.slot_bytes) + position % op.conv_ring_rows * channel_count(op);
+}
+
+const NinferBf16* input_row(const NinferDeltaRule& op, const NinferSequence& sequence, int position) {
+  return position < sequence.start ? ring_row(op, sequence.slot, position) : projected_row(op, sequence, position);
 }
 
 // `head` counts through the heads of q, then k, then v.
@@ -31,8 +36,7 @@ void convolve(const NinferDeltaRule& op, const NinferSequence& sequence, int pos
   for (int tap = 0; tap < NINFER_CONV_WIDTH; tap++) {
     const int source = position + tap - (NINFER_CONV_WIDTH - 1);
     if (source < 0) continue;
-    const NinferBf16* row =
-        source < sequence.start ? ring_row(op, sequence, source) : projected_row(op, sequence, source);
+    const NinferBf16* row = input_row(op, sequence, source);
     const float* weights = op.conv_weight + tap * channel_count(op) + head * kSize;
     for (int i = 0; i < kSize; i += kLanes) {
       store(out + i, load(out + i) + load(weights + i) * load(row + head * kSize + i));
@@ -117,7 +121,7 @@ void write_state(const Head* state, int format, void* stored) {
   }
 }
 
-void run_head(const NinferDeltaRule& op, const NinferSequence& sequence, int head) {
+void run_head(const NinferDeltaRule& op, const NinferSequence& sequence, NinferMark mark, int head) {
   const auto recorded = [&](int index) -> NinferDeltaUpdate& {
     return advance_bytes(op.updates, sequence.slot * op.slot_bytes)[index * op.value_heads + head];
   };
@@ -138,8 +142,20 @@ void run_head(const NinferDeltaRule& op, const NinferSequence& sequence, int hea
     const NinferDeltaUpdate update = run_row(op, sequence, index, head, state);
     apply(update, state);
     if (has_drafts) recorded(index) = update;
+    if (index + 1 == mark.rows) {
+      void* spare = advance_bytes(op.state, mark.slot * op.slot_bytes + head * state_bytes);
+      write_state(state, op.state_format, spare);
+      read_state(spare, op.state_format, state);
+    }
   }
   if (rows_count) write_state(state, op.state_format, stored);
+}
+
+// Copies the inputs of the positions from `first` up to `end` to a slot's ring.
+void keep_inputs(const NinferDeltaRule& op, const NinferSequence& sequence, int first, int end, int slot) {
+  for (int position = first; position < end; position++) {
+    std::copy_n(input_row(op, sequence, position), channel_count(op), ring_row(op, slot, position));
+  }
 }
 
 }  // namespace
@@ -147,14 +163,17 @@ void run_head(const NinferDeltaRule& op, const NinferSequence& sequence, int hea
 void run(const NinferDeltaRule& op, Context context) {
   context.pool.for_each(op.batch.sequence_count * op.value_heads, [&](int index) {
     const NinferSequence& sequence = op.batch.sequences[index / op.value_heads];
-    if (sequence.rows) run_head(op, sequence, index % op.value_heads);
+    if (sequence.rows) run_head(op, sequence, mark_of(op.marks, index / op.value_heads), index % op.value_heads);
   });
   context.pool.for_each(op.batch.sequence_count, [&](int index) {
     const NinferSequence& sequence = op.batch.sequences[index];
-    const int end = sequence.start + sequence.rows;
-    for (int position = end - std::min(sequence.rows, op.conv_ring_rows); position < end; position++) {
-      std::copy_n(projected_row(op, sequence, position), channel_count(op), ring_row(op, sequence, position));
+    if (sequence.rows == 0) return;
+    if (const NinferMark mark = mark_of(op.marks, index); mark.rows) {  // first, since it may need the ring's old rows
+      const int end = sequence.start + mark.rows;
+      keep_inputs(op, sequence, std::max(end - (NINFER_CONV_WIDTH - 1), 0), end, mark.slot);
     }
+    const int end = sequence.start + sequence.rows;
+    keep_inputs(op, sequence, end - std::min(sequence.rows, op.conv_ring_rows), end, sequence.slot);
   });
 }
 

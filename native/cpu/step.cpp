@@ -16,6 +16,10 @@ void run(const NinferBeginStep& op, Context) {
 
 void run(const NinferKeepRow& op, Context) {
   for (const NinferSequence& sequence : used_sequences(op.batch)) {
+    if (const NinferMark mark = mark_of(op.marks, &sequence - op.batch.sequences); mark.rows) {
+      const NinferBf16* last = op.rows + int64_t(sequence.first_row + mark.rows - 1) * op.stride;
+      std::copy_n(last, op.width, advance_bytes(op.kept, mark.slot * op.slot_bytes));
+    }
     NinferBf16* kept = advance_bytes(op.kept, sequence.slot * op.slot_bytes);
     const int64_t offset = op.save ? op.lanes[sequence.slot].processed - 1 - sequence.start : 0;
     if (offset < 0 || offset >= sequence.rows) continue;

@@ -8,6 +8,8 @@
 // Bound:   memory for preparing chunks and for the final norm, which are parallel; latency for the walk between them.
 // Mapping: the walk is transposed, so a warp keeps 16 values x 128 keys of the state as FP32 sums, feeds them back as
 //          A operands, and needs nothing from other warps. Three chunks are in flight, within 99 KB.
+// Marks:   the state exists only between chunks, so a mark ends a chunk, and the next starts from it.
+#include "../common/lanes.h"
 #include "delta_rule.cuh"
 #include "ptx.cuh"
 
@@ -59,8 +61,35 @@ struct Launch {
   ValueChunk* value_chunks;  // [chunks, value_heads]
 };
 
-// Leaves room for every earlier sequence's unfinished chunk.
-__device__ int first_chunk(const NinferSequence& sequence, int index) { return sequence.first_row / kChunk + index; }
+// Enough for so many rows in so many sequences. Each may have an unfinished chunk at its end, and one at its mark.
+__host__ __device__ int chunk_room(const NinferDeltaRule& op, int rows, int sequences) {
+  return rows / kChunk + sequences * (op.marks ? 2 : 1);
+}
+
+// How a sequence is cut into chunks. Without a mark, they all count as following one at its start.
+struct Cuts {
+  NinferMark mark;
+  int rows;
+  int first_chunk;  // in the scratch memory
+
+  __device__ Cuts(const DeltaRule& op, const NinferSequence& sequence, int index)
+      : mark(mark_of(op.marks, index)), rows(sequence.rows), first_chunk(chunk_room(op, sequence.first_row, index)) {}
+
+  __device__ int before_mark() const { return ceil_div(mark.rows, kChunk); }
+  __device__ int count() const { return before_mark() + ceil_div(rows - mark.rows, kChunk); }
+
+  __device__ int first_token(int index) const {
+    return index < before_mark() ? index * kChunk : mark.rows + (index - before_mark()) * kChunk;
+  }
+
+  // The chunk has no tokens from here on.
+  __device__ int end_token(int index) const { return index < before_mark() ? mark.rows : rows; }
+};
+
+// Tokens count from the sequence's first row, so those of earlier steps are negative.
+__device__ __forceinline__ const NinferBf16* input_row(const DeltaRule& op, const NinferSequence& sequence, int token) {
+  return token < 0 ? op.ring_row(sequence.slot, sequence.start + token) : op.projected_row(sequence.first_row + token);
+}
 
 // Convolves one head of a chunk, by the whole block: a thread has 8 channels of 4 tokens. Tokens past the end are zero.
 template <class Store>
@@ -74,8 +103,7 @@ __device__ __forceinline__ void convolve(const DeltaRule& op, const NinferSequen
   for (int i = 0; i < kEarlierTaps + kRun; i++) {
     const int token = first_token + run + i - kEarlierTaps, position = sequence.start + token;
     if (position < 0 || token >= sequence.rows) continue;
-    inputs[i] = load_packed<8>(
-        (token < 0 ? op.ring_row(sequence.slot, position) : op.projected_row(sequence.first_row + token)) + column);
+    inputs[i] = load_packed<8>(input_row(op, sequence, token) + column);
   }
   float weights[NINFER_CONV_WIDTH][8];
 #pragma unroll
@@ -150,9 +178,13 @@ __global__ void __launch_bounds__(kThreads) prepare_chunks(const __grid_constant
   int first_token;
   for (int s = 0;; s++) {
     if (s == op.batch.sequence_count || (sequence = op.batch.sequences[s]).rows == 0) return;
-    first_token = (chunk - first_chunk(sequence, s)) * kChunk;
-    if (first_token < 0) return;
-    if (first_token < sequence.rows) break;
+    const Cuts cuts(op, sequence, s);
+    const int index = chunk - cuts.first_chunk;
+    if (index < 0) return;
+    if (index >= cuts.count()) continue;
+    first_token = cuts.first_token(index);
+    sequence.rows = cuts.end_token(index);
+    break;
   }
 
   KeyChunk& key_chunk = launch.key_chunks[chunk * op.key_heads + key_head];
@@ -279,14 +311,21 @@ __device__ __forceinline__ ValuesByToken walk_chunk(float (&state)[kDeltaHead / 
   return outputs;
 }
 
-// By all of a sequence's blocks, now that nothing reads the ring's old rows.
-__device__ void keep_last_inputs(const DeltaRule& op, const NinferSequence& sequence) {
-  for (int token = max(sequence.rows - kEarlierTaps, 0); token < sequence.rows; token++) {
-    const auto* source = reinterpret_cast<const uint4*>(op.projected_row(sequence.first_row + token));
-    auto* target = reinterpret_cast<uint4*>(op.ring_row(sequence.slot, sequence.start + token));
+// Copies the inputs of the tokens from `first` up to `end` to a slot's ring, by all of a sequence's blocks.
+__device__ void keep_inputs(const DeltaRule& op, const NinferSequence& sequence, int first, int end, int slot) {
+  for (int token = first; token < end; token++) {
+    const auto* source = reinterpret_cast<const uint4*>(input_row(op, sequence, token));
+    auto* target = reinterpret_cast<uint4*>(op.ring_row(slot, sequence.start + token));
     for (int i = blockIdx.x * kThreads + threadIdx.x; i < op.channels() / 8; i += gridDim.x * kThreads)
       target[i] = source[i];
   }
+}
+
+// Only an early mark still needs the ring's old rows. A thread has the same channels of every row, so it reads those
+// before it overwrites them.
+__device__ void keep_last_inputs(const DeltaRule& op, const NinferSequence& sequence, NinferMark mark) {
+  if (mark.rows) keep_inputs(op, sequence, max(mark.rows - kEarlierTaps, -sequence.start), mark.rows, mark.slot);
+  keep_inputs(op, sequence, max(sequence.rows - kEarlierTaps, 0), sequence.rows, sequence.slot);
 }
 
 // A block for each 64 values of each head of each sequence.
@@ -299,12 +338,13 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
   if (sequence.rows == 0) return;
   const int head = blockIdx.x / kBlocksPerHead, share = blockIdx.x % kBlocksPerHead,
             key_head = head / op.heads_per_key();
-  const int chunks = ceil_div(sequence.rows, kChunk), g = lane_index() / 4, t = lane_index() % 4;
+  const Cuts cuts(op, sequence, blockIdx.y);
+  const int chunks = cuts.count(), g = lane_index() / 4, t = lane_index() % 4;
   const int first_value = share * kBlockValues + warp_index() * 16;
 
   const auto fetch_chunk = [&](int index) {
     if (index < chunks) {
-      const int chunk = first_chunk(sequence, blockIdx.y) + index;
+      const int chunk = cuts.first_chunk + index;
       const ValueChunk& value_chunk = launch.value_chunks[chunk * op.value_heads + head];
       Stage& stage = stages[index % kStages];
       fetch(stage.key, launch.key_chunks[chunk * op.key_heads + key_head]);
@@ -314,7 +354,7 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
     commit_copies();
   };
   for (int index = 0; index < kStages - 1; index++) fetch_chunk(index);
-  keep_last_inputs(op, sequence);
+  keep_last_inputs(op, sequence, cuts.mark);
 
   float state[kDeltaHead / 8][4] = {};
   const auto for_each_pair = [&](auto body) {
@@ -331,14 +371,20 @@ __global__ void __launch_bounds__(kThreads) walk_chunks(const __grid_constant__ 
     __syncthreads();
     fetch_chunk(index + kStages - 1);
     const ValuesByToken outputs = walk_chunk(state, stages[index % kStages]);
+    const int first_token = cuts.first_token(index), end_token = cuts.end_token(index);
 #pragma unroll
     for (int i = 0; i < kChunk / 4; i++) {
       const float* pair = outputs.sums[i / 2] + i % 2 * 2;
       const uint32_t values = transpose_matrix(make_pair(pair[0], pair[1]));
-      const int token = index * kChunk + i / 2 * 8 + g;
-      if (token >= sequence.rows) continue;
+      const int token = first_token + i / 2 * 8 + g;
+      if (token >= end_token) continue;
       *reinterpret_cast<uint32_t*>(op.out_head(sequence.first_row + token, head) + first_value + i % 2 * 8 + 2 * t) =
           values;
+    }
+    if (index + 1 == cuts.before_mark()) {
+      const StoredState spare = op.head_state(cuts.mark.slot, head);
+      spare.store(for_each_pair);
+      if (op.state_format != NINFER_STATE_FP32) spare.load(for_each_pair);  // each thread its own elements, rounded
     }
   }
   op.head_state(sequence.slot, head).store(for_each_pair);
@@ -370,7 +416,7 @@ Task plan_chunked_delta_rule(Gpu& gpu, const NinferDeltaRule& op) {
   const Kernel prepare(gpu, prepare_chunks, kThreads);
   const Kernel walk(gpu, walk_chunks, kThreads, kStages * sizeof(Stage));
   const Kernel finish(gpu, norm_and_gate, kThreads);
-  const int chunks = op.batch.row_count / kChunk + op.batch.sequence_count;
+  const int chunks = chunk_room(op, op.batch.row_count, op.batch.sequence_count);
   ScratchLayout layout;
   const auto key_chunks = layout.take<KeyChunk>(int64_t(chunks) * op.key_heads);
   const auto value_chunks = layout.take<ValueChunk>(int64_t(chunks) * op.value_heads);

@@ -39,6 +39,10 @@ __global__ void keep_row(NinferKeepRow op) {
   begin_kernel();
   const NinferSequence sequence = op.batch.sequences[blockIdx.x];
   if (sequence.rows == 0) return;
+  if (const NinferMark mark = mark_of(op.marks, blockIdx.x); mark.rows) {
+    const NinferBf16* last = op.rows + int64_t(sequence.first_row + mark.rows - 1) * op.stride;
+    copy_row(advance_bytes(op.kept, mark.slot * op.slot_bytes), last, op.width);
+  }
   const int offset = op.save ? op.lanes[sequence.slot].processed - 1 - sequence.start : 0;
   if (offset < 0 || offset >= sequence.rows) return;
   NinferBf16* row = op.rows + int64_t(sequence.first_row + offset) * op.stride;

@@ -187,6 +187,13 @@ typedef struct {
   int32_t page_table_stride;
 } NinferBatch;
 
+// A place inside a prefill's sequence. An op that takes marks also leaves, in a spare slot, the fixed state that the
+// sequence's own slot would have if the step ended there. The spare slot is no sequence's, and no other mark's.
+typedef struct {
+  int32_t rows;  // before the mark: fewer than the sequence has, or 0 if it has no mark
+  int32_t slot;
+} NinferMark;
+
 // Opens a pass over a batch: sets each sequence's start to its lane's `processed` + position_shift, and gives each row
 // the token at its position + token_shift in the history, which must have room for that.
 typedef struct {
@@ -311,6 +318,7 @@ typedef struct {
   int32_t width;
   NinferBf16* kept;  // slot 0's
   int64_t slot_bytes;
+  const NinferMark* marks;  // null, or for saving in a prefill, one for each sequence
 } NinferKeepRow;
 
 // Copies the last row of sequence s to row s of `target`.
@@ -402,6 +410,8 @@ typedef enum { NINFER_STATE_FP32, NINFER_STATE_FP16, NINFER_STATE_BF16 } NinferS
 // The next decoding step begins by applying the first `unsettled` of them, those that were accepted. An FP32 state is
 // then bit for bit what single rows would have made it. A prefill must have nothing unsettled. The rows of a held
 // sequence stay out of the state whatever the width, so a held step only settles it.
+//
+// A sequence with a mark gets the bits that two steps would give it, so a 16-bit state is also rounded at the mark.
 typedef struct {
   NinferBatch batch;
   const NinferBf16* projected;  // a row: q, k, v (the convolution's channels), z, a, b
@@ -422,6 +432,7 @@ typedef struct {
   int64_t slot_bytes;          // from one slot to the next
   NinferBf16* out;             // [rows, value_heads * NINFER_DELTA_HEAD_SIZE]
   int32_t sigmoid_gate;        // sigmoid(z) in place of silu(z)
+  const NinferMark* marks;     // null, or in a prefill, one for each sequence
 } NinferDeltaRule;
 
 // DFlash2's convolution along a decoding sequence's rows, whose two taps depend on the row:

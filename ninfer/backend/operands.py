@@ -33,6 +33,7 @@ INTEGER_GROUPS = (32, 64, 128)
 
 LANE = struct_dtype("NinferLane")
 SEQUENCE = struct_dtype("NinferSequence")
+MARK = struct_dtype("NinferMark")
 ROW = struct_dtype("NinferRow")
 CHARTED = struct_dtype("NinferCharted")
 ROUND = struct_dtype("NinferRound")
@@ -295,6 +296,7 @@ class Batch:
     page_tables: Tensor  # int32 [slots, pages]
     width: int  # the rows of each sequence when decoding; 0 for a prefill
     features: Tensor | None = None  # BF16 [any, hidden size], maybe mapped: what the charts put in place of tokens
+    marks: Tensor | None = None  # of MARK, like `sequences`. Only a prefill has any
 
     def fields(self) -> Fields:
         return {

@@ -235,6 +235,7 @@ def keep_row(
         width=rows.shape[1] - column,
         kept=kept.first.pointer,
         slot_bytes=kept.stride_bytes,
+        marks=pointer_or_null(batch.marks if save else None),
     )
 
 
@@ -311,6 +312,7 @@ def delta_rule(
         slot_bytes=state.slot_bytes,
         out=out.pointer,
         sigmoid_gate=heads.sigmoid_gate,
+        marks=pointer_or_null(batch.marks),
     )
 
 

@@ -13,6 +13,7 @@ from ...backend.operands import (
     CHARTED,
     IN_PROMPT,
     LANE,
+    MARK,
     MOST_ODDS,
     ODDS,
     OUTPUT_RING,
@@ -94,7 +95,10 @@ def begin_step(rig: Rig) -> None:
 
 def keep_row(rig: Rig) -> None:
     batch, lanes = _step(rig, 0, 16)
-    kept, rows = rig.blank(len(_STARTS) + 1, 656), rig.normal(batch.rows.shape[0], 672)
+    marks = np.zeros(batch.sequences.shape, MARK)
+    marks[1] = 2, len(_STARTS) + 1
+    batch = replace(batch, marks=rig.put(marks))
+    kept, rows = rig.blank(len(_STARTS) + 2, 656), rig.normal(batch.rows.shape[0], 672)
     advanced = lanes.lanes.download()
     advanced["processed"] += 3
     lanes.lanes.upload(advanced)
