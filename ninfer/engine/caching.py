@@ -56,7 +56,7 @@ class Caching:
         sizes = Sizes(blocks.state_blocks, host_blocks, has_disk=store is not None)
         cache = PrefixCache(self._pages, sizes, mover, mover.disk.paths() if mover.disk else ())
         self.tiers = cache.tiers
-        self.reuse = Reuse(cache, _interval(options, plan), runner.is_sound)
+        self.reuse = Reuse(cache, _interval(options, plan), runner.is_sound, can_cross=workspace.marks is not None)
 
     def stats(self) -> CacheStats:
         """Any thread may ask."""
@@ -74,7 +74,7 @@ class Caching:
 
 
 def _interval(options: EngineOptions, plan: Plan) -> int:
-    """A checkpoint ends a chunk, and each chunk moves every absent expert. So the default yields to a longer chunk."""
+    """A checkpoint may end a chunk, and each chunk moves every absent expert. So the default yields to a longer one."""
     is_default = options.checkpoint_interval == EngineOptions.checkpoint_interval
     return max(options.checkpoint_interval, plan.limits.chunk if plan.experts and is_default else 0)
 

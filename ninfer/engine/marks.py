@@ -1,4 +1,7 @@
-"""Chooses where in a prompt checkpoints are made. Each one costs a prefill step, so they are few."""
+"""Chooses where in a prompt checkpoints are made.
+
+Each one costs a copy of the fixed state, and ends a prefill step unless the step can cross it. So they are few.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -6,7 +9,7 @@ from collections.abc import Sequence
 from ..cache.prefixes import NEAR, Match, Role
 from .job import Job
 
-LEAST_SHARED = 64  # tokens in common with another prompt, from which a checkpoint for them is worth its step
+LEAST_SHARED = 64  # tokens in common with another prompt, from which a checkpoint for them is worth its cost
 _LONGEST_OPENING = 64  # of a reply: the tokens that a template adds after the last message
 
 
@@ -35,7 +38,7 @@ def choose_marks(job: Job, match: Match, interval: int, *, has_state: bool) -> d
     if end > match.position and (end in job.hints or end - 1 not in marks):
         marks[end] = Role.EXPECTED if end in job.hints else Role.SPARE
 
-    # Chunks start anew at each mark, so an interval that is counted from there tends to end with one.
+    # Chunks start anew at a mark that ends a step, so an interval that is counted from there tends to end with one.
     previous = match.position
     for following in [*sorted(marks), job.length]:
         while following - previous > interval + interval // 4:

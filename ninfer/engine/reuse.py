@@ -44,11 +44,11 @@ class NoReuse:
         """For some of the lanes' spare pages. False means to ask again once a copy is done."""
         return True
 
-    def rows_at_once(self, lane: Lane) -> int:
+    def rows_at_once(self, lane: Lane, *, has_spare_slot: bool) -> int:
         return lane.unread
 
-    def pass_marks(self, lane: Lane) -> None:
-        """The latest step has taken it to one or more."""
+    def pass_marks(self, lane: Lane, spare_slot: int | None) -> None:
+        """The latest step has taken it to or past one or more. A spare slot has its fixed state at the first."""
 
     def prepare_pause(self) -> bool:
         """Makes room for a checkpoint, if there can be any. False means to ask again once a copy is done."""
@@ -59,12 +59,20 @@ class NoReuse:
 
 
 class Reuse(NoReuse):
-    def __init__(self, cache: PrefixCache, interval: int, is_sound: Callable[[int], bool] = lambda slot: True) -> None:
-        """No checkpoint is made of a slot that is not sound."""
+    def __init__(
+        self,
+        cache: PrefixCache,
+        interval: int,
+        is_sound: Callable[[int], bool] = lambda slot: True,
+        *,
+        can_cross: bool = False,
+    ) -> None:
+        """No checkpoint is made of a lane whose slot is not sound. Steps can cross marks if the model heeds them."""
         super().__init__(cache.pages)
         self._cache = cache
         self._interval = interval
         self._is_sound = is_sound
+        self._can_cross = can_cross
 
     @property
     def copies_done(self) -> int:
@@ -109,16 +117,24 @@ class Reuse(NoReuse):
     def make_room(self, count: int) -> bool:
         return self._cache.tiers.make_room(count)
 
-    def rows_at_once(self, lane: Lane) -> int:
-        """Fixed state can only be saved between steps."""
-        return min([lane.known, *lane.marks]) - lane.processed if self._cache.has_state else lane.unread
+    def rows_at_once(self, lane: Lane, *, has_spare_slot: bool) -> int:
+        """A step leaves fixed state as it is at its end, and in a spare slot as it is at one mark on the way."""
+        if not self._cache.has_state:
+            return lane.unread
+        stops = sorted({lane.known, *lane.marks})
+        return stops[1 if self._can_cross and has_spare_slot and len(stops) > 1 else 0] - lane.processed
 
-    def pass_marks(self, lane: Lane) -> None:
-        role = Role(0)
+    def pass_marks(self, lane: Lane, spare_slot: int | None) -> None:
+        crossed = reached = Role(0)
+        if spare_slot is not None:
+            position = min(lane.marks)
+            crossed = lane.marks.pop(position)
+            self._save(lane, position, crossed, spare_slot=spare_slot)
         for position in [position for position in lane.marks if position <= lane.processed]:
-            role |= lane.marks.pop(position)
-        self._save(lane, lane.processed, role)
-        if Role.INTERVAL in role:  # the others are near the first token, which nothing should delay
+            reached |= lane.marks.pop(position)
+        if reached:
+            self._save(lane, lane.processed, reached)
+        if Role.INTERVAL in crossed | reached:  # the others are near the first token, which nothing should delay
             self._cache.tiers.write_behind()
 
     def prepare_pause(self) -> bool:
@@ -136,9 +152,12 @@ class Reuse(NoReuse):
         super().leave(lane)
         self._cache.tiers.write_behind()
 
-    def _save(self, lane: Lane, position: int, role: Role, *, settle: bool = False) -> None:
+    def _save(
+        self, lane: Lane, position: int, role: Role, *, settle: bool = False, spare_slot: int | None = None
+    ) -> None:
         if lane.processed == lane.start or self._is_sound(lane.slot):  # until its first step, it has the cache's state
-            self._cache.save(lane.job.path_to(position), lane.slot, lane.table, role, settle=settle)
+            slot = lane.slot if spare_slot is None else spare_slot
+            self._cache.save(lane.job.path_to(position), slot, lane.table, role, settle=settle)
 
 
 def _shared_length(lane: Lane, job: Job) -> int:

@@ -11,14 +11,14 @@ import numpy as np
 
 from ..backend.device import Event
 from ..backend.library import ffi
-from ..backend.operands import MAX_WIDTH, OUTPUT_RING, SEQUENCE
+from ..backend.operands import MARK, MAX_WIDTH, OUTPUT_RING, SEQUENCE
 from ..backend.program import Program
 from ..offload.offload import Offload
 from .admission import admit
 from .guidance import Guidance
 from .lane import Lane
 from .request import Odds
-from .scheduler import Draw, Step
+from .scheduler import Crossing, Draw, Step
 from .shapes import Shape, decode_shape, decode_shapes, prefill_shape, typical_prefill_shapes
 from .workspace import Workspace
 
@@ -47,6 +47,7 @@ class Runner:
         self._encodings: deque[list[Program]] = deque()  # of the steps in flight
         self._unlisted: list[int] = []  # generated tokens that the proposal head has not been shown
         self._spans: list[tuple[int, int]] = []
+        self._crossings: dict[int, Crossing] = {}
 
     @property
     def steps_in_flight(self) -> int:
@@ -166,6 +167,8 @@ class Runner:
             self._workspace.lanes.charts[slot][positions].upload(job.pictures.chart.entries[positions])
         if step.spans != self._spans:
             self._upload_spans(step.spans)
+        if not step.decode and step.crossings != self._crossings:
+            self._upload_marks(step.crossings)
         if ngrams := self._workspace.ngrams:
             ngrams.expect(step.spans, step.kind.width if step.decode else 0)
         self.guidance.before_launch(step)
@@ -185,3 +188,11 @@ class Runner:
         sequences["first_row"] = np.cumsum(sequences["rows"]) - sequences["rows"]
         self._workspace.sequences.upload(sequences)
         self._spans = spans
+
+    def _upload_marks(self, crossings: dict[int, Crossing]) -> None:
+        assert self._workspace.marks, "a step of this model cannot cross a mark"
+        marks = np.zeros(self._workspace.limits.lanes, MARK)
+        for index, crossing in crossings.items():
+            marks[index] = crossing.rows, crossing.spare_slot
+        self._workspace.marks.upload(marks)
+        self._crossings = crossings

@@ -4,6 +4,9 @@ The scheduler runs ahead of the results: a lane's counts describe the device as 
 so far has run. They assume that no draft in flight is accepted, and are corrected when a round completes. Pages are
 taken as if every one were. The device takes work in order, so whatever a lane gives up can go to another in the very
 next step.
+
+A step that crosses a mark borrows a free slot, which stays on the list: by the time that anyone can take it, the copy
+out of it is in the queue, and a load from a lower tier waits for the queue too.
 """
 
 from bisect import insort_left, insort_right
@@ -60,6 +63,13 @@ class Limits:
         return self.pages + self.cache_blocks
 
 
+class Crossing(NamedTuple):
+    """A mark in the middle of a lane's rows."""
+
+    rows: int  # before it
+    spare_slot: int  # where the step leaves the fixed state as it is there
+
+
 @dataclass
 class Step:
     """What to tell the device, what to run, and whose tokens to read afterwards."""
@@ -71,7 +81,8 @@ class Step:
     spans: list[tuple[int, int]] = field(default_factory=list)  # slot, and rows without the drafts
     draws: list[Lane] = field(default_factory=list)
     partway: list[tuple[Lane, int]] = field(default_factory=list)  # in mid-prompt, with how much of it is then read
-    marked: list[Lane] = field(default_factory=list)  # those that it brings to a checkpoint
+    marked: dict[int, Lane] = field(default_factory=dict)  # by index in `spans`, those that it takes to or past a mark
+    crossings: dict[int, Crossing] = field(default_factory=dict)  # likewise
     charts: list[tuple[int, Job, slice]] = field(default_factory=list)  # slot, and the positions that its rows look at
     encoding: Encoding | None = None  # a step that has one runs the vision tower, and nothing else
 
@@ -156,8 +167,9 @@ class Scheduler:
 
     def launched(self, step: Step) -> None:
         """Must follow each step into the device's queue, before anything else is asked of the scheduler."""
-        for lane in step.marked:
-            self._reuse.pass_marks(lane)
+        for index, lane in step.marked.items():
+            crossing = step.crossings.get(index)
+            self._reuse.pass_marks(lane, crossing.spare_slot if crossing else None)
             self._refused_at = None
 
     def complete(self, step: Step, draws: Sequence[Draw], seconds: float = 0.0) -> list[tuple[Job, Update]]:
@@ -199,17 +211,21 @@ class Scheduler:
         """Empty if they all wait for pixels."""
         step, sight = Step(decode=False), self._sight
         for lane in sorted(lanes, key=lambda lane: lane.unread):  # a short prompt does not wait for a long one
-            wanted = min(self._reuse.rows_at_once(lane), room)
+            spare_slots = self._free_slots[len(step.crossings) :]
+            wanted = min(self._reuse.rows_at_once(lane, has_spare_slot=bool(spare_slots)), room)
             rows = sight.prepare(lane, wanted, may_encode=not step.spans) if sight and wanted else wanted
             if isinstance(rows, Encoding):
                 return Step(decode=False, encoding=rows)
             if rows:
+                index = len(step.spans)
+                if (to_mark := self._reuse.rows_at_once(lane, has_spare_slot=False)) < rows:
+                    step.crossings[index] = Crossing(to_mark, spare_slots[0])
                 self._advance(step, lane, rows)
                 room -= rows
                 if sight:
                     sight.pass_pieces(lane)
                 if any(position <= lane.processed for position in lane.marks):
-                    step.marked.append(lane)
+                    step.marked[index] = lane
         return step
 
     def _pages_at(self, job: Job, known: int) -> int:

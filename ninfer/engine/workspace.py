@@ -8,7 +8,7 @@ import numpy as np
 from ..backend import ops
 from ..backend.device import Device
 from ..backend.memory import Arena, Tensor
-from ..backend.operands import CHARTED, LANE, ODDS, OUTPUT_RING, ROUND, ROW, SEQUENCE, SIGNAL, Batch, Lanes, Masks
+from ..backend.operands import CHARTED, LANE, MARK, ODDS, OUTPUT_RING, ROUND, ROW, SEQUENCE, SIGNAL, Batch, Lanes, Masks
 from ..backend.program import Program
 from ..cache.layout import Layout
 from ..cache.pool import pages_for
@@ -39,6 +39,7 @@ class StateLayout(NamedTuple):
     pages: Layout
     slots: Layout
     settled_parts: list[tuple[int, int]]  # the offset and the size of each part of a slot that a checkpoint needs
+    heeds_marks: bool  # every part does
 
 
 def lay_out_state(model: Decoder, speculation: Speculation) -> StateLayout:
@@ -46,7 +47,8 @@ def lay_out_state(model: Decoder, speculation: Speculation) -> StateLayout:
     stateful: list[Stateful] = [*model.layers, *(drafter.stateful if drafter else ())]
     slots = Layout(part.fixed_bytes(width) for part in stateful)
     settled = [(offset, part.settled_bytes(width)) for (offset, _), part in zip(slots.parts, stateful, strict=True)]
-    return StateLayout(Layout(part.paged_bytes for part in stateful), slots, settled)
+    pages = Layout(part.paged_bytes for part in stateful)
+    return StateLayout(pages, slots, settled, all(part.heeds_marks for part in stateful))
 
 
 class Workspace:
@@ -71,7 +73,7 @@ class Workspace:
         self._mapped = Arena(device, mapped=True)
         drafter, width = speculation.drafter, speculation.width
 
-        self.pages, self.slots, self.settled_parts = lay_out_state(model, speculation)
+        self.pages, self.slots, self.settled_parts, heeds_marks = lay_out_state(model, speculation)
         paged, fixed = self.pages.reserve(arena, limits.blocks), self.slots.reserve(arena, limits.lanes)
         states = [State(*parts, width) for parts in zip(paged, fixed, strict=True)]
         self._states, drafter_states = states[: len(model.layers)], states[len(model.layers) :]
@@ -81,6 +83,7 @@ class Workspace:
         self.activations = model.reserve_activations(arena, rows, limits.lanes, width)
         all_activations = Tensor(arena, start, (arena.nbytes - start,), np.dtype(np.uint8))
         self.sequences = arena.reserve((limits.lanes,), SEQUENCE)  # the host's; a round takes only their slots
+        self.marks = arena.reserve((limits.lanes,), MARK) if heeds_marks and limits.lanes > 1 else None
         self._round_sequences = arena.reserve((limits.lanes,), SEQUENCE)
         self.settled_sequence = arena.reserve((1,), SEQUENCE)
         self._rows = arena.reserve((rows,), ROW)
@@ -192,7 +195,7 @@ class Workspace:
         batch = Batch(members, rows, self.page_tables, shape.width)
         if shape.width == 0:
             ops.begin_step(program, batch, self.lanes)
-            return replace(batch, features=self._features)
+            return replace(batch, features=self._features, marks=self.marks and self.marks[: shape.sequences])
 
         if shape.drafts:
             assert self.drafting, "there is no drafter"

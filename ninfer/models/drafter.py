@@ -22,6 +22,10 @@ class Stateful(Protocol):
     def settled_bytes(self, width: int) -> int:
         """The leading part of `fixed_bytes` that a checkpoint needs."""
 
+    @property
+    def heeds_marks(self) -> bool:
+        """Whether a prefill leaves those bytes in each mark's spare slot."""
+
 
 class Drafting(Protocol):
     """A drafter with its buffers and state. It may overwrite the target's activations, and any batch's rows."""

@@ -113,6 +113,11 @@ class Layer(ABC):
         """The leading part of `fixed_bytes` that a sequence can resume from, once it is settled."""
         return self.fixed_bytes(width)
 
+    @property
+    def heeds_marks(self) -> bool:
+        """Whether a prefill leaves in each mark's spare slot all that a sequence needs to resume from there."""
+        return not self.fixed_bytes(1)
+
     def settle(self, step: Pass, state: State) -> None:  # noqa: B027
         """Brings the accepted drafts into the state. Most layers have them there already."""
 
@@ -225,6 +230,10 @@ class DeltaNet(DenseLayer):
     def settled_bytes(self, width: int) -> int:
         recurrent, ring, _ = self._part_bytes(width)
         return recurrent + ring
+
+    @property
+    def heeds_marks(self) -> bool:
+        return True
 
     def settle(self, step: Pass, state: State) -> None:
         projected, mixed = step.buffers(self)  # a held row is left out, so it may hold anything

@@ -46,6 +46,7 @@ class _LastHidden:
 
     size: int
     paged_bytes = 0
+    heeds_marks = True
 
     def fixed_bytes(self, width: int) -> int:
         return self.size * int(BF16.itemsize)

@@ -50,6 +50,7 @@ class PretendDevice:
         self.ring = 3 * limits.width + 1  # short, so that collisions are likely
         self.outputs, self.produced = {}, {}
         self.rows_read = 0  # in prefills
+        self.prefills = []
 
     def run(self, step):
         assert 0 < sum(rows for _, rows in step.spans) <= (len(step.spans) if step.decode else self.limits.chunk)
@@ -61,10 +62,14 @@ class PretendDevice:
                 self.states[slot] = 0
         for slot, first, pages in step.new_pages:
             self.tables[slot][first:] = pages
-        for slot, rows in step.spans:
+        self.prefills += [] if step.decode else [step]
+        for index, (slot, rows) in enumerate(step.spans):
             assert self.processed[slot] or not step.decode, "a lane decodes before its first draw"
             self.rows_read += 0 if step.decode else rows
             self.settle(slot)
+            if crossing := step.crossings.get(index):
+                assert 0 < crossing.rows < rows and not step.decode
+                self.cross(slot, crossing)
             for position in range(self.processed[slot], self.processed[slot] + rows + step.kind.width - 1):
                 self.write(slot, position, POISON)
             history = self.histories[slot]
@@ -77,6 +82,11 @@ class PretendDevice:
             if len(history) > first:
                 self.produced[slot, first % self.ring] = len(history) - first
             assert len(history) <= self.limits.context
+
+    def cross(self, slot, crossing):
+        passed = bytes(self.histories[slot][self.processed[slot] :][: crossing.rows])
+        for spare, block in zip(self.states[crossing.spare_slot], self.states[slot], strict=True):
+            spare.view(np.uint32)[:] = zlib.crc32(passed, self.checksum(block, slot))
 
     def process(self, slot, rows):
         history, start, end = self.histories[slot], self.processed[slot], self.processed[slot] + rows

@@ -27,13 +27,13 @@ class AnyKind:
 class Rig:
     """Checks every reply against what its job would get alone. Without `sizes`, nothing is reused."""
 
-    def __init__(self, limits, sizes=Sizes(state=2), interval=8192, seed=0, sight=None):  # noqa: B008
+    def __init__(self, limits, sizes=Sizes(state=2), interval=8192, seed=0, sight=None, can_cross=True):  # noqa: B008
         self.limits, self.chance = limits, random.Random(seed)
         self.device = PretendDevice(limits, self.chance, sizes.state if sizes else 0)
         self.copier = PretendCopier(self.device, sizes.host if sizes else 0)
         self.cache = sizes and PrefixCache(LanePages(BlockPool(limits.blocks), limits.pages), sizes, self.copier)
         policy = AnyKind(limits.kinds, self.chance) if len(limits.kinds) > 1 else None
-        self.scheduler = Scheduler(limits, policy, sizes and Reuse(self.cache, interval), sight)
+        self.scheduler = Scheduler(limits, policy, sizes and Reuse(self.cache, interval, can_cross=can_cross), sight)
         self.in_flight = deque()
         self.received = {}
         self.unblock = lambda: False  # is called when nothing else can happen, and says whether it helped

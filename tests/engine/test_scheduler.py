@@ -30,12 +30,16 @@ class Serving(RuleBasedStateMachine):
         has_disk=st.booleans(),
         interval=st.sampled_from([8192, 100, 30]),
         seed=st.integers(0, 99),
+        can_cross=st.sampled_from([True, False]),
     )
-    def start(self, lanes, context, spare, cache_blocks, chunk, widths, state, host, has_disk, interval, seed):
+    def start(
+        self, lanes, context, spare, cache_blocks, chunk, widths, state, host, has_disk, interval, seed, can_cross
+    ):
         kinds = tuple(RoundKind(width, 0) for width in sorted(widths))
         pages = -(-(context + max(widths) - 1) // PAGE) + spare
         limits = Limits(lanes, context, pages, chunk, chunk // 2, kinds, cache_blocks)
-        self.rig = Rig(limits, None if state is None else Sizes(state, host, has_disk), interval, seed)
+        sizes = None if state is None else Sizes(state, host, has_disk)
+        self.rig = Rig(limits, sizes, interval, seed, can_cross=can_cross)
         self.jobs = []
 
     def pick(self, items):
