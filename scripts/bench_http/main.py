@@ -54,7 +54,7 @@ def _measure(client: Client, loads: Loads, args: argparse.Namespace) -> Iterator
         for lanes in args.lanes:
             before = completed()
             row = loads.decode(lanes, args.prompt_tokens, args.tokens, args.runs)
-            yield "results", row | {"count_requests": completed() - before}
+            yield "results", row | ({"count_requests": completed() - before} if args.count_load else {})
         for length in args.prefill_load:
             yield "prefill_load", loads.pause(length, args.tokens, args.runs)
         completed()  # raises if the load did not last

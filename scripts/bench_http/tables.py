@@ -49,7 +49,8 @@ def tables(model: str, sections: dict[str, list[Row]]) -> str:
     lines = [f"{model}, streamed over HTTP"]
     for name, (title, columns) in _TABLES.items():
         if rows := sections[name]:
-            cells = [[heading, *(_cell(row[key], form) for row in rows)] for heading, key, form in columns]
+            measured = [(heading, key, form) for heading, key, form in columns if key in rows[0]]
+            cells = [[heading, *(_cell(row[key], form) for row in rows)] for heading, key, form in measured]
             aligned = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
             lines += ["", title, *map("   ".join, zip(*aligned, strict=True))]
     return "\n".join(lines)
