@@ -7,6 +7,7 @@ from ninfer.cli.catalog import SERVE
 from ninfer.cli.options import engine_options
 from ninfer.cli.parser import CommandParser
 from ninfer.engine.options import EngineOptions
+from ninfer.engine.startup import diagnose
 from ninfer.errors import DeviceError, NInferError
 
 LARGE = "unsloth/Qwen3.8-27B-NVFP4"
@@ -23,7 +24,8 @@ def pick(options: EngineOptions) -> tuple[str, str]:
         with Device(0 if options.device == "auto" else options.device, cublaslt=False) as gpu:
             free = gpu.free_bytes()
     except DeviceError as error:
-        return SMALL, f"there is no GPU to use ({error})"
+        is_present, reason = diagnose(str(error))
+        return SMALL, f"the GPU cannot be used ({reason})" if is_present else reason
     room = min(free, options.vram_budget or free)
     found = f"there is room for {room / GIB:.1f} GiB on the {gpu.name}"
     if room < LARGE_NEEDS:

@@ -45,7 +45,7 @@ def open_device(options: EngineOptions) -> Device:
         try:
             return _open_gpu(0 if options.device == "auto" else options.device, options)
         except DeviceError as error:
-            is_present, reason = _diagnose(str(error))
+            is_present, reason = diagnose(str(error))
             if options.device != "auto":
                 raise DeviceError(f"cannot use GPU {options.device}: {reason}") from None
             if is_present:
@@ -55,7 +55,7 @@ def open_device(options: EngineOptions) -> Device:
     return PlacedDevice("cpu", threads=options.threads, affinity=options.affinity, portable=options.portable_kernels)
 
 
-def _diagnose(complaint: str) -> tuple[bool, str]:
+def diagnose(complaint: str) -> tuple[bool, str]:
     """Whether there is a GPU that was meant to be used, and why it is not."""
     visible, presence = os.environ.get("CUDA_VISIBLE_DEVICES"), find_gpus()
     if visible in ("", "-1"):

@@ -1,13 +1,15 @@
 """A GPU that cannot be used is explained, and a machine without one is not scolded."""
 
 import logging
+import runpy
+from pathlib import Path
 
 import pytest
 
 from ninfer.engine import startup
 from ninfer.engine.options import EngineOptions
 from ninfer.errors import DeviceError
-from ninfer.host.gpus import find_gpus
+from ninfer.host.gpus import Presence, find_gpus
 
 CARD = {"sys/bus/pci/devices/0000:01:00.0/vendor": "0x10de\n", "sys/bus/pci/devices/0000:01:00.0/class": "0x030000\n"}
 DRIVER = {"proc/driver/nvidia/version": "NVRM version: NVIDIA UNIX x86_64 Kernel Module  535.183.01  Sun May 12 2024\n"}
@@ -80,3 +82,19 @@ def test_a_machine_without_one_gets_no_advice(machine, files, complaint):
 @pytest.mark.parametrize("visible", ["", "-1"])
 def test_nor_does_a_user_who_has_hidden_it(machine, visible):
     assert machine(CARD, NO_DEVICE, visible) == (logging.INFO, "Using the CPU: CUDA_VISIBLE_DEVICES hides every GPU")
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "reason"),
+    [(False, "this machine has no NVIDIA GPU"), (True, "the GPU cannot be used (this build")],
+)
+def test_the_serve_script_blames_the_build_only_if_there_is_a_gpu(monkeypatch, has_gpu, reason):
+    def fail(*_, **__):
+        raise DeviceError("this build of NInfer has no CUDA code")
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr("ninfer.backend.device.Device", fail)
+    monkeypatch.setattr(startup, "cuda_device_count", fail)
+    monkeypatch.setattr(startup, "find_gpus", lambda: Presence(has_gpu))
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/pick_model.py"))
+    assert script["pick"](EngineOptions())[1].startswith(reason)
