@@ -4,6 +4,7 @@ import sys
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from .memo import Memo
@@ -12,6 +13,7 @@ from .tokenizer import Tokenizer
 
 CAPACITY = 64 << 20  # some eight million tokens
 PIECE_LENGTH = 4096  # after this many characters, a piece ends at the next seam
+_PARTS = 4  # of a full piece, which the tokenizer's threads take side by side
 
 _Piece = tuple[str, tuple[int, ...]]  # its text, and the places in it that were asked about
 
@@ -29,7 +31,7 @@ class TokenCache:
 
     def encode(self, text: str, places: Sequence[int], salt: str) -> tuple["array[int]", list[int]]:
         """The ids that the whole text has, and for each of the rising `places` in it the number of tokens before."""
-        pieces = list(self._pieces(text, places))
+        pieces = list(self._pieces(text, places, self._piece_length))
         known = [self._memo.get(salt, piece) for piece in pieces]
         fresh = self._tokenize({piece for piece, tokens in zip(pieces, known, strict=True) if tokens is None})
         for piece, new in fresh.items():
@@ -42,13 +44,13 @@ class TokenCache:
             ids += tokens.ids
         return ids, positions + [len(ids)] * (len(places) - len(positions))
 
-    def _pieces(self, text: str, places: Sequence[int]) -> Iterator[_Piece]:
+    def _pieces(self, text: str, places: Sequence[int], length: int) -> Iterator[_Piece]:
         """A piece ends at the first seam from the next place on, so a message that comes again is cut as before."""
         find_seam, start, index = self._tokenizer.seam.search, 0, 0
         places = [*places, len(text)]
         while start < len(text):
             following = places[bisect_right(places, start, index)]
-            seam = find_seam(text, min(following, start + self._piece_length))
+            seam = find_seam(text, min(following, start + length))
             end = seam.start() if seam else len(text)
             inside = []
             while places[index] < end:
@@ -60,9 +62,16 @@ class TokenCache:
     def _tokenize(self, pieces: set[_Piece]) -> dict[_Piece, _Tokens]:
         """Offsets are slow, and the start of a piece needs none."""
         plain = [piece for piece in pieces if not any(piece[1])]
-        encoded = self._tokenizer.encode_each([well_formed(text) for text, _ in plain]) if plain else []
-        tokens = {piece: _Tokens(array("i", ids), piece[1]) for piece, ids in zip(plain, encoded, strict=True)}
+        encoded = self._encode_in_parts([text for text, _ in plain]) if plain else []
+        tokens = {piece: _Tokens(ids, piece[1]) for piece, ids in zip(plain, encoded, strict=True)}
         for text, places in pieces - tokens.keys():
             ids, ends = self._tokenizer.encode_with_ends(well_formed(text))
             tokens[text, places] = _Tokens(array("i", ids), [place and bisect_right(ends, place) for place in places])
         return tokens
+
+    def _encode_in_parts(self, texts: list[str]) -> list["array[int]"]:
+        """Shorter pieces would be as quick to tokenize, but slower to look up in a long history."""
+        length = -(-self._piece_length // _PARTS)
+        parts = [[well_formed(part) for part, _ in self._pieces(text, (), length)] for text in texts]
+        encoded = iter(self._tokenizer.encode_each([*chain.from_iterable(parts)]))
+        return [array("i", [*chain.from_iterable(islice(encoded, len(some)))]) for some in parts]

@@ -121,6 +121,15 @@ def test_a_text_that_grows_is_not_tokenized_again_except_under_another_salt():
     assert characters_tokenized(cache, tokenizer, text, "other") == 0
 
 
+def test_a_new_piece_is_tokenized_in_parts_but_remembered_whole():
+    tokenizer = Tokenizer(stand_in.build_tokenizer())
+    cache, text = TokenCache(tokenizer, piece_length=400), " cat" * 100
+    with mock.patch.object(tokenizer, "encode_each", wraps=tokenizer.encode_each) as spy:
+        assert cache.encode(text, (), "") == cache.encode(text, (), "")
+        cache.encode(text[:100], (), "")
+    assert spy.call_args_list == [mock.call([text[:100]] * 4), mock.call([text[:100]])]
+
+
 def test_a_memo_keeps_what_was_used_last_within_its_capacity():
     memo = Memo(35_000)
     for key in "abc":
