@@ -14,7 +14,7 @@ from .disk import DiskStore
 from .disk_copies import DiskCopies
 from .host import HostBlocks
 from .path import Path
-from .spans import DeviceBlocks
+from .spans import DeviceBlocks, joined
 from .tree import Tier
 
 log = logging.getLogger("ninfer")
@@ -52,15 +52,16 @@ class Mover:
         self._settle(slot)
 
     def copy(self, source: End, target: End) -> None:
+        """A GPU takes a call for each span, while a first token may be waiting. So there are as few as can be."""
         blocks = self._blocks
         if isinstance(source.state, int):
             assert not isinstance(target.state, int), "a copy is to or from blocks"
-            batches = [blocks.pieces(source).into(blocks.addresses(target.pages + target.state))]
+            batches = [joined(blocks.pieces(source).into(blocks.addresses(target.pages + target.state)))]
         else:
             # The lane's page may be one of the blocks that the checkpoint had until now.
             state = blocks.pieces(target._replace(pages=[])).out_of(blocks.addresses(source.state))
             pages = blocks.pieces(target._replace(state=[])).out_of(blocks.addresses(source.pages))
-            batches = [state, pages[pages[:, 0] != pages[:, 1]]]
+            batches = [joined(state), pages[pages[:, 0] != pages[:, 1]]]
         for spans in filter(len, batches):
             transfers.copy(self._device, spans)
 

@@ -34,6 +34,14 @@ class Pieces(NamedTuple):
         return self.into(blocks)[:, [1, 0, 2]]
 
 
+def joined(spans: Spans) -> Spans:
+    """Each that follows the one before at both ends becomes part of it. No target may overlap any source."""
+    follows = np.zeros(len(spans), bool)
+    follows[1:] = (spans[1:, :2] == spans[:-1, :2] + spans[:-1, 2:]).all(axis=1)
+    firsts = np.flatnonzero(~follows)
+    return np.column_stack([spans[firsts, :2], np.add.reduceat(spans[:, 2], firsts)])
+
+
 class DeviceBlocks:
     """A checkpoint has the settled parts of a slot end to end, cut into blocks."""
 

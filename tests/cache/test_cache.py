@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from ninfer.backend.device import Device
@@ -5,6 +6,7 @@ from ninfer.backend.memory import Arena
 from ninfer.cache.host import HostBlocks, Pinner
 from ninfer.cache.layout import Layout
 from ninfer.cache.pool import BlockPool, pages_for
+from ninfer.cache.spans import joined
 
 
 def test_a_block_holds_every_layers_part_aligned_and_apart():
@@ -14,6 +16,13 @@ def test_a_block_holds_every_layers_part_aligned_and_apart():
     assert [(part.first.offset, part.first.nbytes) for part in parts] == [(0, 300), (512, 0), (512, 512), (1024, 1)]
     assert {part.stride_bytes for part in parts} == {1280}
     assert arena.nbytes == 5 * 1280
+
+
+def test_spans_are_joined_only_where_both_ends_go_on():
+    spans = np.array([[0, 500, 10], [10, 510, 5], [15, 515, 1], [16, 600, 4], [30, 604, 2], [32, 606, 3]])
+    assert joined(spans).tolist() == [[0, 500, 16], [16, 600, 4], [30, 604, 5]]
+    assert joined(spans[:1]).tolist() == [[0, 500, 10]]
+    assert joined(spans[:0]).shape == (0, 3)
 
 
 def test_the_pool_reuses_pages_before_it_touches_new_ones():
