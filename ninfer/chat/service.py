@@ -80,8 +80,9 @@ class ChatService:
         return self._vision.library if isinstance(self._vision, Vision) else None
 
     def warm_up(self) -> None:
-        """Does now what the first long prompt and the first guide would have to, while other streams stood still."""
+        """Does now what the first prompts and the first guide would have to, while other streams stood still."""
         self.preparer.worker.start()
+        self.core.record_short_prefills()
         self._guide_threads.submit(self._guides.prepare).exception()  # a failure recurs for the requests it concerns
 
     def close(self) -> None:

@@ -126,6 +126,10 @@ class Core:
         """Runs `function` between two steps on the engine's thread, the only one that may use the device."""
         return self._call(partial(function, self._workspace))
 
+    def record_short_prefills(self) -> None:
+        """Or else the first prompt of each size waits for its program to be recorded."""
+        self._call(self._runner.record_short_prefills)
+
     def limit_chunk(self, rows: int) -> None:
         """From now on, prompts are read in chunks of at most so many rows. The memory stays as it was planned."""
         self._call(partial(self._scheduler.limit_chunk, rows))

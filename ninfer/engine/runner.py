@@ -19,10 +19,10 @@ from .guidance import Guidance
 from .lane import Lane
 from .request import Odds
 from .scheduler import Crossing, Draw, Step
-from .shapes import Shape, decode_shape, decode_shapes, prefill_shape, typical_prefill_shapes
+from .shapes import Shape, decode_shape, decode_shapes, prefill_shape, short_prefill_shapes, typical_prefill_shapes
 from .workspace import Workspace
 
-_KEPT_PREFILL_PROGRAMS = 64
+_KEPT_PREFILL_PROGRAMS = 128
 _MOST_IN_FLIGHT = 3
 _SHORTLIST_BATCH = 64  # generated tokens that the proposal head takes in at once
 
@@ -70,6 +70,10 @@ class Runner:
         if (encoder := self._workspace.encoder) and device.is_gpu:
             programs += encoder.warm_up()
         device.synchronize()
+
+    def record_short_prefills(self) -> None:
+        for shape in short_prefill_shapes(self._workspace.limits):
+            self._prefill(shape)
 
     def measure_rounds(self) -> dict[Shape, float]:
         """The seconds of rounds of padding. A CPU is slow, so it runs only the extremes for one lane."""

@@ -104,6 +104,9 @@ class ScriptedCore:
     def check_room(self, ahead=0):
         pass
 
+    def record_short_prefills(self):
+        pass
+
     def watch(self, seconds):
         pass
 

@@ -5,6 +5,7 @@ import pytest
 
 from ninfer.engine.request import Sampling, TokenRequest
 from ninfer.engine.runner import Runner
+from ninfer.engine.workspace import Workspace
 from ninfer.errors import DeviceError, OverloadedError, RequestError
 
 from .serving import PATIENCE, Reply, generate, start, watch_resumptions
@@ -30,6 +31,15 @@ def roomy_core(backend):
 
 def sampled(seed, **settings):
     return TokenRequest(PROMPT, Sampling(temperature=1.0, seed=seed), **({"max_tokens": 20} | settings))
+
+
+def test_no_short_prompt_records_a_program_once_they_are_all_recorded(backend, monkeypatch):
+    with start(MODEL, backend, TOKENS, max_context=512, max_concurrency=2, prefill_chunk=300) as core:
+        core.record_short_prefills()
+        monkeypatch.delattr(Workspace, "record")
+        for length in (1, 9, 129, 299, 301):
+            [reply] = generate(core, TokenRequest([length % TOKENS] * length, max_tokens=1))
+            assert reply.last.finish == "length"
 
 
 def test_a_seed_reproduces_its_reply_in_any_slot_and_others_differ(core):
