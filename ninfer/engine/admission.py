@@ -23,9 +23,6 @@ def admit(workspace: Workspace, slot: int, job: Job, start: int) -> None:
     lanes.histories[slot][: job.length].upload(history)
     if workspace.ngrams:
         workspace.ngrams.admit(slot, history, start)
-    if head := workspace.speculation.head:
-        first = max(min(start, len(job.prompt)) - _SHORTLIST_HISTORY, 0)
-        head.include(job.prompt[first:], workspace.scratch)
     if job.output or sampling.repetition_penalty != 1:
         counts = np.bincount(output, minlength=token_count)
         counts[job.prompt] |= IN_PROMPT
@@ -37,6 +34,13 @@ def admit(workspace: Workspace, slot: int, job: Job, start: int) -> None:
         biases[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
         lanes.biases[slot].upload(biases)
     lanes.lanes[slot].upload(_lane_of(job, start, token_count))
+
+
+def shortlist_prompt(workspace: Workspace, job: Job, start: int) -> None:
+    """Only drafts need this, so it goes behind the job's first step, where it does not delay the first token."""
+    if head := workspace.speculation.head:
+        first = max(min(start, len(job.prompt)) - _SHORTLIST_HISTORY, 0)
+        head.include(job.prompt[first:], workspace.scratch)
 
 
 def _lane_of(job: Job, start: int, token_count: int) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from ..backend.library import ffi
 from ..backend.operands import MARK, MAX_WIDTH, OUTPUT_RING, SEQUENCE
 from ..backend.program import Program
 from ..offload.offload import Offload
-from .admission import admit
+from .admission import admit, shortlist_prompt
 from .guidance import Guidance
 from .lane import Lane
 from .request import Odds
@@ -102,6 +102,8 @@ class Runner:
                 start.record()
             program.run()
         self._in_flight.append((step, start, end.record()))
+        for _, job, position in step.admissions:
+            shortlist_prompt(self._workspace, job, position)
 
     def settle(self, slot: int) -> None:
         """Stops the slot's lane, and brings its accepted drafts into its state."""

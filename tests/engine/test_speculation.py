@@ -10,6 +10,7 @@ import pytest
 from ninfer.cli.chat import main
 from ninfer.engine.options import EngineOptions
 from ninfer.engine.request import Sampling, TokenRequest
+from ninfer.engine.runner import Runner
 from ninfer.errors import DeviceError, RequestError
 from ninfer.weights.source import open_source, random_drafter
 from tests.chat.fakes import byte_tokenizer
@@ -143,3 +144,17 @@ def test_an_unknown_choice_is_refused_in_python_too(name):
     with pytest.raises(RequestError, match="must be one of") as refusal:
         EngineOptions(**{name: "eagle"})
     assert refusal.value.field == name
+
+
+def test_a_prompt_joins_the_shortlist_after_its_first_step_and_before_its_first_drafts(backend, monkeypatch):
+    prompt, listed, program_for = list(range(1700, 1720)), [], Runner._program_for
+
+    def spy(runner, step):
+        tokens = runner._workspace.speculation.head.column_tokens.download()
+        listed.append((step.decode, set(prompt) <= set(tokens.tolist())))
+        return program_for(runner, step)
+
+    monkeypatch.setattr(Runner, "_program_for", spy)
+    with start(MODEL, backend, 2000, max_context=64, max_concurrency=2, spec="mtp") as core:
+        generate(core, TokenRequest(prompt, max_tokens=3))
+    assert listed[:2] == [(False, False), (True, True)]
