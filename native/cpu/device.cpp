@@ -49,7 +49,7 @@ class CpuDevice final : public Device {
 
   NinferDeviceInfo info() override {
     const MemorySize memory = memory_size();
-    NinferDeviceInfo info{{}, 0, pool_.threads(), memory.total_bytes, memory.free_bytes, {}};
+    NinferDeviceInfo info{{}, 0, pool_.threads(), memory.total_bytes, memory.free_bytes, {}, false};
     std::snprintf(info.name, sizeof info.name, "%s", instructions_.device_name);
     return info;
   }

@@ -132,8 +132,9 @@ class CudaDevice final : public Device {
     select();
     size_t free_bytes, total_bytes;
     check(cudaMemGetInfo(&free_bytes, &total_bytes), "measure its memory");
-    NinferDeviceInfo info{{}, compute_capability(), gpu_.multiprocessors, int64_t(total_bytes), int64_t(free_bytes),
-                          {}};
+    NinferDeviceInfo info{
+        {}, compute_capability(),       gpu_.multiprocessors, int64_t(total_bytes), int64_t(free_bytes),
+        {}, gpu_.features.warpgroup_mma};
     std::memcpy(info.name, properties_.name, sizeof info.name);
     if (cudaDeviceGetPCIBusId(info.pci_address, sizeof info.pci_address, ordinal_) != cudaSuccess) {
       cudaGetLastError();  // a GPU that is on no bus works all the same, and the next launch must not see this

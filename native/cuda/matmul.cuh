@@ -1,6 +1,8 @@
 // The ways to run a NinferMatmul, and what they share.
 #pragma once
 
+#include <cuda.h>
+
 #include "gpu.cuh"
 #include "matrix.cuh"
 #include "rows.cuh"
@@ -12,6 +14,11 @@ int streamed_rows(const Gpu& gpu, const NinferMatmul& op);
 Task plan_streaming_matmul(Gpu& gpu, const NinferMatmul& op);
 // The size of Gpu::matmul_exchange, which must start out with every bit set.
 int64_t matmul_exchange_bytes(const Gpu& gpu);
+
+// Decodes the weights for every band of up to 128 rows. Only where Features::warpgroup_mma.
+Task plan_banded_matmul(Gpu& gpu, const NinferMatmul& op);
+// Enough for any number of rows up to these.
+int64_t banded_scratch_bytes(const Gpu& gpu, const NinferMatmul& op);
 
 // Expands the weights to BF16 and calls cuBLASLt.
 Task plan_library_matmul(Gpu& gpu, const NinferMatmul& op);
@@ -54,6 +61,25 @@ inline int total_outputs(const NinferMatmul& op) {
   for (int i = 0; i < op.weight_count; i++) outputs += op.weights[i].outputs;
   return outputs;
 }
+
+NINFER_SHARED NinferMatmul some_rows(NinferMatmul op, int64_t first, int most) {
+  const int inputs = op.weights[0].inputs, outputs = op.weights[0].outputs;
+  op.rows = min(int(op.rows - first), most);
+  op.x += first * inputs;
+  if (op.squares) op.squares += first * squares_per_row(inputs);
+  if (writes_residual(op)) {
+    op.residual.values += first * outputs;
+    op.residual.normed.values += first * outputs;
+    op.residual.normed.squares += first * squares_per_row(outputs);
+  } else {
+    const int64_t element_bytes = op.epilogue == NINFER_STORE_FP32 ? sizeof(float) : sizeof(NinferBf16);
+    op.out = advance_bytes(op.out, first * op.out_stride * element_bytes);
+  }
+  return op;
+}
+
+// For bulk copies of x in swizzled tiles of [box_rows, 64 columns].
+CUtensorMap map_x(const NinferMatmul& op, int box_rows);
 
 template <int kLanes>
 __device__ __forceinline__ float norm_factor(const NinferMatmul& op, int row) {

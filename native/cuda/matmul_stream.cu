@@ -1,6 +1,4 @@
 // Plans the streaming matmul: the rows of each pass, each matrix's blocks, and the depth of the ring.
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 #include <bit>
 #include <span>
@@ -55,25 +53,6 @@ std::vector<Part> divide(const NinferMatmul& op, int blocks) {
   return parts;
 }
 
-CUtensorMap map_x(const NinferMatmul& op, int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-          "find the driver's tensor maps");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t width = op.weights[0].inputs;
-  const cuuint64_t size[] = {width, cuuint64_t(op.rows)}, row_bytes[] = {width * sizeof(NinferBf16)};
-  const cuuint32_t box[] = {kTileColumns, cuuint32_t(box_rows)}, every_element[] = {1, 1};
-  CUtensorMap map;
-  if (encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<NinferBf16*>(op.x), size, row_bytes, box,
-             every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_NONE,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
-    throw std::runtime_error("CUDA could not describe a matmul's activations");
-  }
-  return map;
-}
-
 template <int kGroups>
 auto kernel_for(const Gpu& gpu) {
   return gpu.features.warpgroup_mma ? stream_matmul<kGroups, true> : stream_matmul<kGroups, false>;
@@ -101,22 +80,6 @@ std::function<void(const FirstReads& next)> plan_pass(Gpu& gpu, const NinferMatm
     launch.next = next;
     kernel(blocks, launch);
   };
-}
-
-NinferMatmul some_rows(NinferMatmul op, int64_t first, int most) {
-  const int inputs = op.weights[0].inputs, outputs = op.weights[0].outputs;
-  op.rows = std::min<int>(op.rows - first, most);
-  op.x += first * inputs;
-  if (op.squares) op.squares += first * squares_per_row(inputs);
-  if (writes_residual(op)) {
-    op.residual.values += first * outputs;
-    op.residual.normed.values += first * outputs;
-    op.residual.normed.squares += first * squares_per_row(outputs);
-  } else {
-    const int64_t element_bytes = op.epilogue == NINFER_STORE_FP32 ? sizeof(float) : sizeof(NinferBf16);
-    op.out = advance_bytes(op.out, first * op.out_stride * element_bytes);
-  }
-  return op;
 }
 
 }  // namespace

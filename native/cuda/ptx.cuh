@@ -190,6 +190,13 @@ __device__ __forceinline__ void load_matrices_transposed(uint32_t (&matrices)[4]
                : "memory");
 }
 
+// From sm_90 on.
+__device__ __forceinline__ void store_matrices_transposed(void* row, const uint32_t (&matrices)[4]) {
+  NINFER_SINCE_SM90(
+      asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+                   "r"(matrices[0]), "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3]) : "memory"));
+}
+
 __device__ __forceinline__ uint32_t transpose_matrix(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;

@@ -52,8 +52,9 @@ __device__ __forceinline__ void commit_batch() {
   NINFER_ON_SM90A(asm volatile("wgmma.commit_group.sync.aligned;" :: : "memory"));
 }
 
+template <int kLeftRunning = 0>
 __device__ __forceinline__ void wait_for_batches() {
-  NINFER_ON_SM90A(asm volatile("wgmma.wait_group.sync.aligned 0;" :: : "memory"));
+  NINFER_ON_SM90A(asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kLeftRunning) : "memory"));
 }
 
 // Keeps the compiler from moving any use of these registers past this point, into a batch.
@@ -76,7 +77,7 @@ __device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
   pin(sums);
 }
 
-// The sums of 1, 2, 4, 8 or 9 groups as operands, with the constraint c.
+// The sums of 1, 2, 4, 8, 9, 12 or 16 groups as operands, with the constraint c.
 #define NINFER_GROUP(c, g) c(sums[g][0]), c(sums[g][1]), c(sums[g][2]), c(sums[g][3])
 #define NINFER_SUMS_1(c) NINFER_GROUP(c, 0)
 #define NINFER_SUMS_2(c) NINFER_SUMS_1(c), NINFER_GROUP(c, 1)
@@ -84,9 +85,14 @@ __device__ __forceinline__ void finish_batch(float (&sums)[kGroups][4]) {
 #define NINFER_SUMS_8(c) \
   NINFER_SUMS_4(c), NINFER_GROUP(c, 4), NINFER_GROUP(c, 5), NINFER_GROUP(c, 6), NINFER_GROUP(c, 7)
 #define NINFER_SUMS_9(c) NINFER_SUMS_8(c), NINFER_GROUP(c, 8)
+#define NINFER_SUMS_12(c) NINFER_SUMS_9(c), NINFER_GROUP(c, 9), NINFER_GROUP(c, 10), NINFER_GROUP(c, 11)
+#define NINFER_SUMS_16(c) \
+  NINFER_SUMS_12(c), NINFER_GROUP(c, 12), NINFER_GROUP(c, 13), NINFER_GROUP(c, 14), NINFER_GROUP(c, 15)
 #define NINFER_32_REGISTERS                                \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15," \
   "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define NINFER_48_REGISTERS NINFER_32_REGISTERS ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NINFER_64_REGISTERS NINFER_48_REGISTERS ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
 enum Product {
   kAdded,
@@ -113,9 +119,13 @@ __device__ __forceinline__ void mma(float (&sums)[kGroups][4], const uint32_t (&
     NINFER_WGMMA(32, NINFER_SUMS_4, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20");
   } else if constexpr (kGroups == 8) {
     NINFER_WGMMA(64, NINFER_SUMS_8, "{" NINFER_32_REGISTERS "}, {%32,%33,%34,%35}, %36");
-  } else {
-    static_assert(kGroups == 9);
+  } else if constexpr (kGroups == 9) {
     NINFER_WGMMA(72, NINFER_SUMS_9, "{" NINFER_32_REGISTERS ",%32,%33,%34,%35}, {%36,%37,%38,%39}, %40");
+  } else if constexpr (kGroups == 12) {
+    NINFER_WGMMA(96, NINFER_SUMS_12, "{" NINFER_48_REGISTERS "}, {%48,%49,%50,%51}, %52");
+  } else {
+    static_assert(kGroups == 16);
+    NINFER_WGMMA(128, NINFER_SUMS_16, "{" NINFER_64_REGISTERS "}, {%64,%65,%66,%67}, %68");
   }
 #undef NINFER_WGMMA
 #undef NINFER_ISSUE
@@ -130,7 +140,11 @@ __device__ __forceinline__ void mma_shared(float (&sums)[8][4], uint64_t a, uint
                    "l"(b), "r"(int(adds))));
 }
 
+#undef NINFER_64_REGISTERS
+#undef NINFER_48_REGISTERS
 #undef NINFER_32_REGISTERS
+#undef NINFER_SUMS_16
+#undef NINFER_SUMS_12
 #undef NINFER_SUMS_9
 #undef NINFER_SUMS_8
 #undef NINFER_SUMS_4

@@ -43,7 +43,8 @@ typedef struct {
   int32_t processors;
   int64_t total_bytes;
   int64_t free_bytes;
-  char pci_address[32];  // such as 0000:3B:00.0; empty on the CPU
+  char pci_address[32];   // such as 0000:3B:00.0; empty on the CPU
+  int32_t warpgroup_mma;  // it runs Hopper's own kernels
 } NinferDeviceInfo;
 
 // Fails, with the reason, when the library was built without CUDA or the driver cannot be used.

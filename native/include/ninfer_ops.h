@@ -36,7 +36,7 @@ enum {
 // from its group's zero, which is 2^(bits - 1) unless the matrix has zeros.
 //
 // From NINFER_FP8_GROUPS on, code * group scale may have more bits than BF16. A GPU rounds it to that, by way of FP32,
-// when it looks rows up or expands a matrix for cuBLASLt.
+// when it looks rows up or expands a matrix for cuBLASLt, and in Hopper's matmul of more than 32 rows.
 typedef enum {
   NINFER_BF16,        // checkpoint layout: codes [rows, inputs]
   NINFER_FP8,         // E4M3 codes [rows, inputs]

@@ -72,6 +72,7 @@ class Device:
         info = self._info()
         self.name = text_of(info.name)
         self.compute_capability: int = info.compute_capability
+        self.has_warpgroup_mma = bool(info.warpgroup_mma)
         self.processors: int = info.processors
         self.total_bytes: int = info.total_bytes
         self.pci_address = text_of(info.pci_address).lower() or None

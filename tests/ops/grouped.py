@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
+from math import inf
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from .weights import E4M3_VALUES, FINITE_E4M3_CODES, empty_matrix
 
 BITS = {Format.FP8_GROUPS: 8, Format.INT4: 4, Format.INT5: 5, Format.INT6: 6, Format.INT8: 8}
 MOST_STREAMED_ROWS = 192  # above which a GPU expands such a matrix to BF16
+MOST_UNBANDED_ROWS = 32  # above which Hopper's own kernels decode it to BF16
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the row in each nibble of a word
 
 
@@ -69,8 +71,8 @@ class GroupedWeights:
 
     def on(self, device, matmul_rows=None):
         """With the values that this device reads: in a matmul of so many rows, or else when it looks rows up."""
-        expanded = matmul_rows is None or (device.cublaslt and matmul_rows > MOST_STREAMED_ROWS)
-        return replace(self, rounded=bool(device.is_gpu and expanded))
+        most_exact = MOST_UNBANDED_ROWS if device.has_warpgroup_mma else MOST_STREAMED_ROWS if device.cublaslt else inf
+        return replace(self, rounded=device.is_gpu and (matmul_rows is None or matmul_rows > most_exact))
 
     def _per_column(self, per_group):
         return per_column(per_group, self.encoding.group, self.shape[1])

@@ -103,6 +103,25 @@ def test_rows_at_tile_edges(rig, rng, format, rows, epilogue):
 
 
 @pytest.mark.parametrize(
+    ("format", "outputs", "inputs", "rows", "epilogue"),
+    cases(
+        (Format.NVFP4, 2320, 2064, 96, "swiglu"),
+        (Format.FP8, 2312, 2064, 97, "bf16"),
+        (Format.BF16, 2320, 2064, 128, "residual"),
+        (Format.NVFP4, 1037, 2064, 129, "bf16"),
+        (Format.FP8, 1040, 2064, 192, "fp32"),
+        (Format.NVFP4, 1040, 2064, 193, "set-residual"),
+        (Format.NVFP4, 2317, 2064, 100, "fp32"),
+        (Format.BF16, 528, 272, 1537, "swiglu"),
+        (Format.NVFP4, 528, 272, 1700, "residual"),
+    ),
+)
+def test_bands_of_rows(rig, rng, format, outputs, inputs, rows, epilogue):
+    """On 7 of Hopper's processors, blocks take whole pairs of panels and share the rest. The last two need passes."""
+    check(rig, epilogue, normal(rng, rows, inputs), [random_weights(format, outputs, inputs)])
+
+
+@pytest.mark.parametrize(
     ("format", "rows"), cases(*zip(itertools.cycle(EXACT_FORMATS), [1, 4, 8, 17, 64, 65, 130, 400, 700]))
 )
 def test_setting_the_residual_ignores_what_it_held(rig, rng, format, rows):
@@ -150,7 +169,9 @@ def test_every_code_and_scale_multiplies_exactly(rig, format, rows):
     check_epilogue(rig, "fp32", x, [weights.pack(rig)], x.astype(np.float64) @ weights.values.T, 0, normed=False)
 
 
-@pytest.mark.parametrize(("format", "rows"), cases(*itertools.product(EXACT_FORMATS, [2, 8, 17, MOST_DECODE_ROWS])))
+@pytest.mark.parametrize(
+    ("format", "rows"), cases(*itertools.product(EXACT_FORMATS, [2, 8, 17, MOST_DECODE_ROWS, 130]))
+)
 def test_a_row_ignores_the_other_rows(rig, rng, format, rows):
     check_row_among_nans(rig, rng, random_weights(format, 208, 2064).pack(rig), rows)
 
@@ -277,6 +298,8 @@ def test_each_matmul_of_a_chain_sees_the_last_ones_result(rig, rng, rows):
     cases(
         (Format.NVFP4, 34816, 5120, "swiglu", 1),
         (Format.NVFP4, 34816, 5120, "swiglu", 390),
+        (Format.NVFP4, 34816, 5120, "swiglu", 128),
+        (Format.NVFP4, 5120, 17408, "residual", 1000),
         (Format.NVFP4, 5120, 17408, "residual", 8),
         (Format.NVFP4, 5120, 17408, "residual", 64),
         (Format.NVFP4, 248320, 5120, "fp32", 2),

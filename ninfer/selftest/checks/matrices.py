@@ -13,23 +13,28 @@ from ..compare import FP32, Array, rounded, summed
 from ..rig import EPS, Check, Rig
 from ..weights import ENCODINGS, random_matrix, random_slab
 
-# There are kernels for 8, 16, 32 and 64 rows. More take several passes of 32 or 64, and after six, cuBLASLt.
-_EDGES = (1, 8, 9, 16, 17, 32, 33, 64, 65, 192, 193, 384, 385)
-_KERNEL_ROWS = (1, 9, 17, 64)
+# There are kernels for 8, 16, 32 and 64 rows. More take several passes of 32 or 64, and after six, cuBLASLt. Hopper
+# takes them in bands of 64, 96 or 128, and leaves only the longest to cuBLASLt.
+_EDGES = (1, 8, 9, 16, 17, 32, 33, 64, 65, 96, 97, 192, 193, 384, 385)
+_KERNEL_ROWS = (1, 9, 17, 64, 65, 97)
 _MOST_STREAMED_ROWS = 64  # whatever the format
+_MOST_UNBANDED_ROWS = 32  # of a format with groups
 _NVFP4 = ENCODINGS["NVFP4"]
 
 
-def _bound(rig: Rig, rows: int, inputs: int) -> float:
-    """cuBLASLt takes the weights in BF16, and gives the products so."""
-    return summed(inputs) + (rounded(2) if rig.device.cublaslt and rows > _MOST_STREAMED_ROWS else 0)
+def _bound(rig: Rig, rows: int, inputs: int, *, has_groups: bool = False) -> float:
+    """cuBLASLt and the bands take the weights in BF16, and cuBLASLt gives the products so."""
+    is_expanded = rig.device.cublaslt and rows > _MOST_STREAMED_ROWS
+    is_banded = has_groups and rig.device.has_warpgroup_mma and rows > _MOST_UNBANDED_ROWS
+    return summed(inputs) + (rounded(2) if is_expanded or is_banded else 0)
 
 
 def _store(rig: Rig, matrices: Sequence[Matrix], rows: int, dtype: str = "float32") -> None:
     inputs, outputs = matrices[0].inputs, sum(matrix.outputs for matrix in matrices)
     out = rig.blank(rows, outputs // 8 * 8 + 8, dtype=dtype)
     rig.run(ops.linear, rig.normed(rows, inputs), matrices, out, eps=EPS)
-    rig.expect(f"{rows} rows to {dtype}", out, _bound(rig, rows, inputs))
+    has_groups = any(matrix.encoding.group for matrix in matrices)
+    rig.expect(f"{rows} rows to {dtype}", out, _bound(rig, rows, inputs, has_groups=has_groups))
 
 
 def matmul(encoding: Encoding, outputs: int, inputs: int, row_counts: Sequence[int], rig: Rig) -> None:
@@ -48,7 +53,7 @@ def joined(rig: Rig) -> None:
 
 def swiglu(rig: Rig) -> None:
     matrix = random_matrix(rig, _NVFP4, 400, 656)
-    for rows in (*_KERNEL_ROWS, 65, 385):
+    for rows in (*_KERNEL_ROWS, 385):
         out = rig.blank(rows, 208)
         rig.run(ops.swiglu, rig.normed(rows, 656), matrix, out, eps=EPS)
         rig.expect(f"{rows} rows", out, 3 * _bound(rig, rows, 656))  # each factor magnifies the other's error
@@ -56,7 +61,7 @@ def swiglu(rig: Rig) -> None:
 
 def into_residual(rig: Rig) -> None:
     matrix = random_matrix(rig, _NVFP4, 272, 656)
-    for rows in (*_KERNEL_ROWS, 65, 385):
+    for rows in (*_KERNEL_ROWS, 385, 1537):
         for op in (ops.add_linear, ops.set_linear):
             residual = rig.residual(rows, 272)
             rig.run(op, rig.normal(rows, 656), matrix, residual, rig.weights(272))
@@ -102,7 +107,9 @@ def quantize(format: Format, rig: Rig) -> None:
         decoded = rig.blank(64, 40, dtype=np.float32)
         rig.run(ops.quantize, rig.put(values), slab, search=search)
         rig.run(ops.pack, slab, matrix)
-        rig.run(ops.linear, rig.put(np.eye(64), BF16), [matrix], decoded)
+        for first in range(0, 64, _MOST_UNBANDED_ROWS):  # so that nothing rounds the weights again
+            rows = slice(first, first + _MOST_UNBANDED_ROWS)
+            rig.run(ops.linear, rig.put(np.eye(64)[rows], BF16), [matrix], decoded[rows])
         return decoded.download().T
 
     rig.expect("weights", round_trip(search=False), FP32)
