@@ -41,11 +41,12 @@ __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_const
   partial.finish(op, row, head, column);
 }
 
-// Up to 16 queries fit in one warp's operand, and the portable kernel's smaller blocks start and end sooner.
+// Up to 16 queries fit in one warp's operand, and the other kernels' smaller blocks start and end sooner.
 AttentionKernel choose_kernel(Gpu& gpu, const NinferAttention& op) {
   if (op.selected) return sparse_attention(gpu, op.head_size);
   const int queries = (op.batch.width ? op.batch.width : op.batch.row_count) * (op.query_heads / op.kv_heads);
-  if (gpu.features.warpgroup_mma && queries > 16) return warpgroup_attention(gpu, op.head_size);
+  if (queries <= 16 && op.key_format != NINFER_KV_BF16) return attention_to_codes(gpu, op.head_size);
+  if (queries > 16 && gpu.features.warpgroup_mma) return warpgroup_attention(gpu, op.head_size);
   return portable_attention(gpu, op.head_size, queries);
 }
 

@@ -1,4 +1,4 @@
-// What a block of either attention kernel does apart from its matrix products: it finds its item, keeps the running
+// What a block of any attention kernel does apart from its matrix products: it finds its item, keeps the running
 // softmax, and writes the results. Scores are in powers of two.
 #pragma once
 
@@ -65,6 +65,7 @@ struct AttentionKernel {
 
 // `queries` is the most that one sequence can have for one KV head.
 AttentionKernel portable_attention(Gpu& gpu, int head_size, int queries);
+AttentionKernel attention_to_codes(Gpu& gpu, int head_size);  // for up to 16, over quantized pages
 AttentionKernel sparse_attention(Gpu& gpu, int head_size);
 AttentionKernel warpgroup_attention(Gpu& gpu, int head_size);
 
@@ -101,6 +102,13 @@ struct ItemPlace {
   }
 };
 
+// The warps' results, where any thread can read whole rows of them.
+template <int kHeadSize, int kWarps>
+struct WarpResults {
+  float sums[kWarps * 16][kHeadSize + 8];
+  Softmax softmaxes[kWarps * 16];
+};
+
 class Item {
  public:
   __device__ Item(const AttentionLaunch& launch, const ItemPlace& place)
@@ -122,6 +130,13 @@ class Item {
 
   // The tiles of a long prefill need none of this, because they read the same pages together.
   __device__ bool prefetches(int page) const { return page < end_page() && launch_.division.budget; }
+
+  // By kFetchThreads threads, into L2.
+  __device__ void prefetch_page(int page) const {
+    if (!prefetches(page)) return;
+    const uint8_t* start = keys(page);
+    for (int at = threadIdx.x * 128; at < launch_.op.head_bytes; at += kFetchThreads * 128) prefetch(start + at);
+  }
 
   __device__ bool all_see(int first_key, int count) const {
     return place_.seen_by_all.has(first_key) && place_.seen_by_all.has(first_key + count - 1);
@@ -146,6 +161,21 @@ class Item {
     }
   }
 
+  // By a block whose warps go through the queries first, and then through the keys.
+  template <int kQueryWarps, int kHeadSize, int kWarps>
+  __device__ __forceinline__ void write_merged(const WarpResults<kHeadSize, kWarps>& results) const {
+#pragma unroll 2
+    for (int query = warp_index(); query < queries(); query += kWarps) {
+      Partial<kHeadSize / kWarp> partial;
+#pragma unroll
+      for (int i = 0; i < kWarps / kQueryWarps; i++) {
+        const int row = i * kQueryWarps * 16 + query;
+        partial.merge(results.softmaxes[row], &results.sums[row][lane_index() * kHeadSize / kWarp]);
+      }
+      write(query, partial);
+    }
+  }
+
  private:
   __device__ int group() const { return launch_.division.group; }
   __device__ int token_of(int query) const { return place_.token_of(query, group()); }
@@ -153,13 +183,6 @@ class Item {
   const AttentionLaunch& launch_;
   const Attention& op_;
   const ItemPlace& place_;
-};
-
-// The warps' results, where any thread can read whole rows of them.
-template <int kHeadSize, int kWarps>
-struct WarpResults {
-  float sums[kWarps * 16][kHeadSize + 8];
-  Softmax softmaxes[kWarps * 16];
 };
 
 // One warp's 16 queries against its kKeys keys of each page. A lane has queries g and g + 8.
@@ -192,12 +215,20 @@ struct WarpAttention {
   }
 
   template <class Results>
+  __device__ __forceinline__ void store_softmaxes(Results& results) const {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const Softmax whole{softmaxes[half].highest, warp_sum<4>(softmaxes[half].total)};
+      if (lane_index() % 4 == 0) results.softmaxes[warp_index() * 16 + half * 8 + lane_index() / 4] = whole;
+    }
+  }
+
+  template <class Results>
   __device__ __forceinline__ void store(Results& results) const {
+    store_softmaxes(results);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int row = warp_index() * 16 + half * 8 + lane_index() / 4, column = lane_index() % 4 * 2;
-      const float total = warp_sum<4>(softmaxes[half].total);
-      if (column == 0) results.softmaxes[row] = {softmaxes[half].highest, total};
 #pragma unroll
       for (int chunk = 0; chunk < kHeadSize / 8; chunk++) {
         store_floats<2>(&results.sums[row][chunk * 8 + column], {sums[chunk][2 * half], sums[chunk][2 * half + 1]});

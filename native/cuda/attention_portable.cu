@@ -125,13 +125,8 @@ __global__ void __launch_bounds__(kFetchThreads, 2) attend(const __grid_constant
   if (warp_index() == 0) place.find<kSparse>(launch);
   __syncthreads();
   const Item item(launch, place);
-  const auto prefetch_page = [&](int page) {
-    if (kSparse || !item.prefetches(page)) return;
-    const uint8_t* keys = item.keys(page);
-    for (int at = threadIdx.x * 128; at < launch.op.head_bytes; at += kFetchThreads * 128) prefetch(keys + at);
-  };
   if (item.queries() == 0 && blockIdx.x) return;  // which makes room for the next kernels
-  prefetch_page(item.first_page());
+  if (!kSparse) item.prefetch_page(item.first_page());
   wait_for_inputs();
   if (item.queries() == 0) return;
 
@@ -155,7 +150,8 @@ __global__ void __launch_bounds__(kFetchThreads, 2) attend(const __grid_constant
   if (item.has_pages()) tiles.queries.fetch(item.query_rows(0), {0, item.queries() - 1});
   start_keys(item.first_page());
   for (int page = item.first_page(); page < item.end_page(); page++) {
-    prefetch_page(page + 1);
+    // Codes wait in registers for only a moment. BF16 has enough in flight, and more would be evicted before its use.
+    if (!kSparse && op.key_format != NINFER_KV_BF16) item.prefetch_page(page + 1);
     fetch.finish(op.key_format, tiles.keys, item.present(page));
     start(op.value_format, tiles.values, launch.op.key_bytes, page);
     uint32_t weights[kWarpKeys / 16][4];
@@ -169,17 +165,7 @@ __global__ void __launch_bounds__(kFetchThreads, 2) attend(const __grid_constant
   __syncthreads();
   warp.store(shared.results);
   __syncthreads();
-
-#pragma unroll 2
-  for (int query = warp_index(); query < item.queries(); query += kWarps) {
-    Partial<kHeadSize / kWarp> partial;
-#pragma unroll
-    for (int i = 0; i < kKeyWarps; i++) {
-      const int row = i * kQueryWarps * 16 + query;
-      partial.merge(shared.results.softmaxes[row], &shared.results.sums[row][lane_index() * kHeadSize / kWarp]);
-    }
-    item.write(query, partial);
-  }
+  item.write_merged<kQueryWarps>(shared.results);
 }
 
 template <int kHeadSize, int kQueryWarps, bool kSparse = false>

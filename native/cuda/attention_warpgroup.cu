@@ -49,8 +49,6 @@ struct SharedMemory {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-constexpr int kPagesAhead = 2;  // how far ahead of its use a page is called into L2
-
 // A place in the ring.
 struct Stage {
   int index = 0;
@@ -68,7 +66,7 @@ class Fetcher {
 
   // By one thread.
   __device__ __forceinline__ void request_pages() const {
-    for (int ahead = 0; ahead < kPagesAhead; ahead++) prefetch_page(item_.first_page() + ahead);
+    prefetch_page(item_.first_page());
     wait_for_inputs();
     for (int tile = first_; quantized() && tile < end_; tile++) {
       const uint8_t* source = address_of(tile);
@@ -76,7 +74,7 @@ class Fetcher {
       shared_.landing_read[tile % 2].wait(landing_lap(tile) ^ 1);
       shared_.landed[tile % 2].arrive_expecting(bytes);
       copy_bulk(shared_.pages.landings[tile % 2], source, bytes, shared_.landed[tile % 2], evict_normal_policy());
-      if (tile % 2) prefetch_page(tile / 2 + kPagesAhead);
+      if (tile % 2) prefetch_page(tile / 2 + 1);
     }
   }
 
@@ -109,7 +107,6 @@ class Fetcher {
     for (int tile = first_; tile < end_; tile++, previous = stage, stage = stage.next()) {
       const uint8_t* source = address_of(tile);
       empty_tile(stage).fetch(source, item_.present(tile / 2));
-      if (tile % 2 && threadIdx.x % kFetchThreads == 0) prefetch_page(tile / 2 + kPagesAhead);
       wait_for_copies<1>();
       if (tile > first_) shared_.filled[previous.index].arrive_as_warp();
     }

@@ -98,11 +98,13 @@ CASES = {
     "256-width-4": (LONE, Layout.decode([1022, 61], width=4)),
     "256-width-16": (LONE, Layout.decode([0, 311], width=16)),
     "128-width-8": (MEDIUM, Layout.decode([2044, 3, 120], width=8, unused=1)),
+    "128-width-2-window": (replace(MEDIUM, group=8, window=130), Layout.decode([2047, 3, 190], width=2)),
     "64-decode": (NARROW, Layout.decode([1, 127, 530])),
     "256-prefill-few-after-long": (LONE, Layout([(2100, 5)], padding=11)),
     "256-prefill": (replace(LONE, group=2), Layout([(900, 270)])),
     # Here each block walks through enough pages to reuse its buffers several times.
     "256-prefill-long-spans": (WIDE, Layout([(500, 400)])),
+    "256-decode-long-spans": (WIDE, Layout.decode([14_000, 9_000])),
     "256-width-8-long-spans": (WIDE, Layout.decode([14_000, 9_000], width=8)),
     "128-prefill-window": (replace(MEDIUM, group=2, window=130), SEVERAL),
     "64-prefill": (NARROW, SEVERAL),
