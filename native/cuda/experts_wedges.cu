@@ -35,6 +35,7 @@ struct WedgeLaunch {
   PairRows rows;
   int own_count;  // the most wedges that a block has
   int stage_bytes, stages;
+  int yielding_stages;  // of a block that has a wedge fewer than others
   bool bulk_copies;
 
   __device__ const Matrices& matrices(bool of_shared) const { return of_shared ? shared : routed; }
@@ -64,6 +65,7 @@ struct Control {
   StageBarriers stages[kMostStages];
   Wedge own[kMostOwn];
   Tally tally;
+  int used_stages;
 };
 
 // By the block, with a warp for each row and a lane for each of its pairs.
@@ -90,6 +92,10 @@ __device__ __forceinline__ void route_own(const WedgeLaunch& launch, Control& co
   constexpr int kAllWords = sizeof tally.bundled / sizeof(uint64_t);
   const int through_word = warp_running_sum(lane_index() < kAllWords ? __popcll(tally.bundled[lane_index()]) : 0);
   const int bundle = __shfl_sync(kAllLanes, through_word, bit / 64) - __popcll(tally.bundled[bit / 64] >> bit % 64);
+  if (threadIdx.x == kWarp - 1) {
+    const int wedges = through_word * launch.results.wedges;
+    if (blockIdx.x > (wedges - 1) % gridDim.x) control.used_stages = launch.yielding_stages;
+  }
   if (expert < 0) return;
 
   const int first = bundle * launch.results.wedges, place = earlier_rows % kWedgePairs;
@@ -126,7 +132,7 @@ class Team {
   __device__ Team(const WedgeLaunch& launch, Control& control, uint8_t* memory, int team)
       : launch_(launch),
         control_(control),
-        ring_(memory, control.stages, launch.stage_bytes, launch.stages),
+        ring_(memory, control.stages, launch.stage_bytes, __shfl_sync(kAllLanes, control.used_stages, 0)),
         team_(team) {
     ring_.advance(team);
   }
@@ -296,6 +302,7 @@ __global__ void __launch_bounds__(kThreads, 1) multiply_wedges(const __grid_cons
   if (threadIdx.x < kMostOwn) control.own[threadIdx.x].count = 0;
   if (threadIdx.x < sizeof control.tally.bundled / sizeof(uint64_t)) control.tally.bundled[threadIdx.x] = 0;
   control.tally.rows_of[threadIdx.x] = 0;
+  if (threadIdx.x == 0) control.used_stages = launch.stages;
   __syncthreads();
 
   const bool routes = routes_itself(launch.op);
@@ -322,6 +329,8 @@ std::function<void(const Routing&, const WedgeResults&)> plan_wedges(Gpu& gpu, c
   }
   const int room = gpu.shared_bytes_per_block - sizeof(Control);
   launch.stages = stages_that_fit(std::min(room, std::max(kRingBytes, 4 * launch.stage_bytes)), launch.stage_bytes);
+  // Memory serves each block by what it has in flight. With less for those that have less to do, all end together.
+  launch.yielding_stages = launch.stages - (launch.stages > 2 * kTeams ? kTeams : 0);
   const int blocks = std::max(std::min(wedges, gpu.multiprocessors), ceil_div(wedges, kMostOwn));
   launch.own_count = ceil_div(wedges, blocks);
   const Kernel kernel(gpu, multiply_wedges, kThreads, sizeof(Control) + launch.stages * launch.stage_bytes);
