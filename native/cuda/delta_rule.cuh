@@ -21,7 +21,7 @@ struct Gates {
 };
 
 // A head's state as its slot keeps it. `each` calls its argument with every (float (&)[kCount], index of the first of
-// those elements) that the thread owns.
+// those elements) that the thread owns. A step needs a state only once, so it is the first to leave L2.
 class StoredState {
  public:
   __device__ StoredState(void* memory, int format) : memory_(memory), format_(format) {}
@@ -29,10 +29,11 @@ class StoredState {
   template <class Each>
   __device__ __forceinline__ void load(Each each) const {
     if (format_ == NINFER_STATE_FP32) {
-      return each([&](auto& values, int at) { load_floats(values, static_cast<const float*>(memory_) + at); });
+      return each([&](auto& values, int at) { load_once(values, static_cast<const float*>(memory_) + at); });
     }
     each([&]<int kCount>(float (&values)[kCount], int at) {
-      const Packed<kCount> packed = load_packed<kCount>(static_cast<const uint16_t*>(memory_) + at);
+      Packed<kCount> packed;
+      load_once(packed, static_cast<const uint16_t*>(memory_) + at);
 #pragma unroll
       for (int i = 0; i < kCount; i++) {
         const float as_fp16 = __half2float(__ushort_as_half(packed.pairs[i / 2] >> i % 2 * 16));
@@ -44,17 +45,30 @@ class StoredState {
   template <class Each>
   __device__ __forceinline__ void store(Each each) const {
     if (format_ == NINFER_STATE_FP32) {
-      return each([&](auto& values, int at) { store_floats(static_cast<float*>(memory_) + at, values); });
+      return each([&](auto& values, int at) { store_once(static_cast<float*>(memory_) + at, values); });
     }
     each([&]<int kCount>(float (&values)[kCount], int at) {
       Packed<kCount> packed;
 #pragma unroll
       for (int i = 0; i < kCount; i += 2) packed.pairs[i / 2] = narrowed(values[i], values[i + 1]);
-      *reinterpret_cast<Packed<kCount>*>(static_cast<uint16_t*>(memory_) + at) = packed;
+      store_once(static_cast<uint16_t*>(memory_) + at, packed);
     });
   }
 
  private:
+  template <class T>
+  __device__ __forceinline__ static void load_once(T& value, const void* source) {
+    const auto bits = __ldcs(static_cast<const Unsigned<sizeof value>*>(source));
+    memcpy(&value, &bits, sizeof value);
+  }
+
+  template <class T>
+  __device__ __forceinline__ static void store_once(void* target, const T& value) {
+    Unsigned<sizeof value> bits;
+    memcpy(&bits, &value, sizeof value);
+    __stcs(static_cast<decltype(bits)*>(target), bits);
+  }
+
   __device__ uint32_t narrowed(float first, float second) const {
     uint32_t fp16, bf16;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(fp16) : "f"(second), "f"(first));
