@@ -20,7 +20,7 @@ from unittest import mock
 from ninfer.backend import device as devices
 from ninfer.backend.narrowing import Narrowing
 from ninfer.engine.options import CHOICES, Activations, EngineOptions
-from ninfer.engine.shapes import decode_shapes, prefill_shape, typical_prefill_shapes
+from ninfer.engine.shapes import decode_shapes, typical_prefill_shapes
 from ninfer.engine.startup import plan_model
 from ninfer.weights import random_model
 from ninfer.weights.source import open_source
@@ -131,8 +131,7 @@ def scenarios(device: devices.Device) -> Iterator[tuple[str, EngineOptions]]:
 def launch_steps(device: devices.Device, model: str, options: EngineOptions) -> None:
     _, workspace, _ = plan_model(device, open_source(f"random:{model}"), options, None)
     limits = workspace.limits
-    short = [prefill_shape(limits, rows, 1) for rows in (8, 16, 32, 128)]
-    programs = map(workspace.record, (*decode_shapes(limits), *short, *typical_prefill_shapes(limits)))
+    programs = map(workspace.record, (*decode_shapes(limits), *typical_prefill_shapes(limits)))
     for program in (*programs, workspace.record_settling()):
         program.finish(workspace.scratch, capture=True)  # which launches it, and waits for nobody
     if workspace.encoder:

@@ -7,7 +7,7 @@ from ..backend.device import Device
 from ..backend.narrowing import Narrowing
 from ..backend.operands import Format
 from ..errors import DeviceError, RequestError
-from ..models.layers import MOST_WIDE_ROWS
+from ..models.layers import most_wide_rows
 from .narrow_check import find_fault
 from .options import Activations
 from .plan import Plan
@@ -44,9 +44,9 @@ class ActivationPolicy:
         if self._wished is Narrowing.NVFP4 and not self._has_seen_nvfp4:
             message = "--activations a4 needs dense matrices in NVFP4, and there are none; use a8, or --quantize nvfp4"
             raise RequestError(message, "activations")
-        if self._wished and plan.limits.chunk <= MOST_WIDE_ROWS:
+        if self._wished and plan.limits.chunk <= (wide_rows := most_wide_rows(self._device)):
             message = "--activations %s has no effect, since it takes chunks of more than %d tokens and these have %d"
-            log.warning(message, self._wish, MOST_WIDE_ROWS, plan.limits.chunk)
+            log.warning(message, self._wish, wide_rows, plan.limits.chunk)
         elif self._wished and not self._device.is_gpu:
             log.warning("The CPU only emulates --activations %s, which makes it no faster", self._wish)
 

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from ..models.layers import MOST_WIDE_ROWS
+from ..models.layers import MOST_WIDE_ROWS, MOST_WIDE_ROWS_ON_HOPPER
 from .scheduler import PLAIN, Limits, RoundKind
 
 _EXACT_LANES = 8
 _CHEAP_ROWS = 64  # up to about here, a step's time goes to reading the weights
 # Kernels change strategy with the row count, so the largest prefill is not the most demanding in every respect.
-_TYPICAL_ROWS = (64, 256, 512)
+_TYPICAL_ROWS = (8, 16, 32, 64, 96, MOST_WIDE_ROWS, MOST_WIDE_ROWS_ON_HOPPER, 512)
 _SHORT_ROWS = 1024  # up to here, recording a program takes a tenth as long as a GPU's run of it, or more
 PLEADING_ROWS = 256  # a longer prefill uses so many of the offloaded experts that it streams them all
 
@@ -49,7 +49,7 @@ def decode_shapes(limits: Limits) -> list[Shape]:
 
 def typical_prefill_shapes(limits: Limits) -> list[Shape]:
     """Between them, these use every kernel, and the most scratch memory that any prefill does."""
-    row_counts = (*_TYPICAL_ROWS, PLEADING_ROWS, MOST_WIDE_ROWS, limits.shared_chunk, limits.chunk)
+    row_counts = (*_TYPICAL_ROWS, PLEADING_ROWS, limits.shared_chunk, limits.chunk)
     return sorted({prefill_shape(limits, rows, sequences) for rows in row_counts for sequences in (1, limits.lanes)})
 
 

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from ..backend import ops
+from ..backend.device import Device
 from ..backend.mailbox import Whereabouts
 from ..backend.memory import BF16, Tensor
 from ..backend.operands import (
@@ -33,8 +34,13 @@ from ..backend.operands import (
 from ..backend.program import Program
 from ..backend.stream_ops import Streams
 
-# Up to here a prefill keeps BF16 activations. The workspace sizes its scratch memory for this many rows too.
-MOST_WIDE_ROWS = 256
+# Up to here a prefill keeps BF16 activations, since rounding a matrix would take longer than it saves. Hopper's own
+# matmul is the faster for longer. The workspace sizes its scratch memory for so many rows too.
+MOST_WIDE_ROWS, MOST_WIDE_ROWS_ON_HOPPER = 256, 448
+
+
+def most_wide_rows(device: Device) -> int:
+    return MOST_WIDE_ROWS_ON_HOPPER if device.has_warpgroup_mma else MOST_WIDE_ROWS
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,7 @@ class Pass:
     @property
     def narrows(self) -> bool:
         """Whether the dense layers use their matrices' narrow activations."""
-        return self.batch.width == 0 and self.batch.rows.shape[0] > MOST_WIDE_ROWS
+        return self.batch.width == 0 and self.batch.rows.shape[0] > most_wide_rows(self.program.device)
 
     def buffers(self, layer: "Layer") -> tuple[Tensor, Tensor]:
         rows = self.batch.rows.shape[0]

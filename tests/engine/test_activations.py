@@ -138,6 +138,8 @@ def test_only_long_prefills_narrow_and_every_matrix_that_is_counted_does(card, m
     monkeypatch.setattr(Program, "record", spy)
     assert narrowed(Shape(288, 1, 0)) == plan.narrowed != {}
     assert narrowed(Shape(256, 1, 0)) == narrowed(Shape(2, 2, 1)) == {}
+    workspace.device.has_warpgroup_mma = True
+    assert narrowed(Shape(480, 1, 0)) == plan.narrowed and narrowed(Shape(448, 1, 0)) == {}
 
 
 def test_decoding_never_narrows_however_many_rows_it_has(card, monkeypatch):
@@ -146,11 +148,15 @@ def test_decoding_never_narrows_however_many_rows_it_has(card, monkeypatch):
     assert workspace.record(Shape(264, 264, 1)).scratch_bytes == 0
 
 
-@pytest.mark.parametrize("wish", ["a8", "a8-int8"])
-def test_the_plan_has_scratch_memory_for_every_prefill(backend, wish):
+@pytest.mark.parametrize(
+    ("format", "wish", "chunk"),
+    [("int4", "a8", 512), ("int4", "a8-int8", 512), ("int4", "a16", 1024), ("nvfp4", "a16", 2048)],
+)
+def test_the_plan_has_scratch_memory_for_every_prefill(backend, format, wish, chunk):
     with Device(backend) as device:
-        _, workspace = planned(device, "random:qwen3.5-0.8b:int4", activations=wish, prefill_chunk=512)
-        shapes = {prefill_shape(workspace.limits, rows, 1) for rows in range(128, 513)}
+        options = {"activations": wish, "prefill_chunk": chunk, "max_context": chunk}
+        _, workspace = planned(device, f"random:qwen3.5-0.8b:{format}", **options)
+        shapes = {prefill_shape(workspace.limits, rows, 1) for rows in range(1, chunk + 1)}
         assert max(workspace.record(shape).scratch_bytes for shape in shapes) <= workspace.scratch.nbytes
 
 
@@ -210,8 +216,8 @@ def test_a_path_that_disagrees_is_dropped_with_one_notice(
 
 def first_odds(backend, **options):
     """Of the likeliest tokens after a prompt that is long enough, with what the plan narrows."""
-    with start(TINY, backend, 200, max_context=320, prefix_reuse=False, **options) as core:
-        [reply] = generate(core, TokenRequest([7 * i % 200 for i in range(280)], max_tokens=1, top_logprobs=20))
+    with start(TINY, backend, 200, max_context=512, prefix_reuse=False, **options) as core:
+        [reply] = generate(core, TokenRequest([7 * i % 200 for i in range(470)], max_tokens=1, top_logprobs=20))
         return dict(reply.last.odds[0].best), core.plan.narrowed
 
 
