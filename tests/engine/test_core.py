@@ -157,11 +157,16 @@ def test_the_plan_is_logged(backend, caplog):
 @pytest.mark.large
 @pytest.mark.parametrize("spec", ["none", "auto"])
 def test_serving_takes_no_more_device_memory(spec):
-    with start("random:qwen3.5-0.8b:mixed", 0, spec=spec, max_context=8192, max_concurrency=10) as core:
-        before = core.inspect(lambda workspace: workspace.device.free_bytes())
-        lengths = [1, 2, 9, 63, 100, 300, 513, 700, 1500, 3000, 5000]
-        requests = [TokenRequest([7] * length, Sampling(temperature=1.0), max_tokens=40) for length in lengths]
-        for request in requests:
-            generate(core, request)
-        generate(core, *requests)
-        assert core.inspect(lambda workspace: workspace.device.free_bytes()) == before
+    lengths = [1, 2, 9, 63, 100, 300, 513, 700, 1500, 3000, 5000]
+    requests = [TokenRequest([7] * length, Sampling(temperature=1.0), max_tokens=40) for length in lengths]
+
+    def growth():
+        with start("random:qwen3.5-0.8b:mixed", 0, spec=spec, max_context=8192, max_concurrency=10) as core:
+            before = core.inspect(lambda workspace: workspace.device.free_bytes())
+            for request in requests:
+                generate(core, request)
+            generate(core, *requests)
+            return before - core.inspect(lambda workspace: workspace.device.free_bytes())
+
+    growth()  # the driver loads a kernel's code once for a process, and cuBLASLt has kernels for many sizes of prompt
+    assert growth() == 0

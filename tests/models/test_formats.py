@@ -37,19 +37,25 @@ def test_the_trained_model_says_the_same_and_accepts_as_many_drafts(test_data, b
     model, drafts = test_data / "models/tiny-qwen3.5", {"mtp": 3, "dflash2": 7, "dflash": 15}[spec]
     cases = json.loads((model / "expected.json").read_text())["cases"]
     options = {
-        "kv_dtype": kv_dtype,
-        "linear_state_dtype": state_dtype,
         "draft_model": None if spec == "mtp" else f"{model}-{spec}",
         "draft_tokens": drafts,
         "spec_length_policy": "fixed",
         "proposal_head": "full",
     }
-    requests = [TokenRequest(case["prompt_ids"], stop_tokens=frozenset(case["output_ids"][-1:])) for case in cases]
-    with start(model, backend, spec=spec, max_context=1024, max_concurrency=len(cases), **options) as core:
-        replies = generate(core, *requests)
-    assert [reply.tokens for reply in replies] == [case["output_ids"] for case in cases]
-    rounds = sum(reply.drafted for reply in replies) / drafts
-    assert sum(case["rounds"][f"{spec}-{drafts}"] for case in cases) / rounds == pytest.approx(1, abs=0.1)
+    # From its start alone a drafter needs some 30 rounds, so three near ties would pass for a tenth of its acceptance.
+    starts = [(case["prompt_ids"], case["output_ids"], given) for given in range(0, 8, 2) for case in cases]
+    requests = [TokenRequest(prompt + said[:given], stop_tokens=frozenset(said[-1:])) for prompt, said, given in starts]
+
+    def rounds(**formats):
+        with start(model, backend, spec=spec, max_context=1024, max_concurrency=9, **options, **formats) as core:
+            replies = generate(core, *requests)
+        assert [reply.tokens for reply in replies] == [said[given:] for _, said, given in starts]
+        return [reply.drafted / drafts for reply in replies]
+
+    wide, narrow = rounds(), rounds(kv_dtype=kv_dtype, linear_state_dtype=state_dtype)
+    expected = sum(case["rounds"][f"{spec}-{drafts}"] for case in cases)
+    assert expected / sum(wide[: len(cases)]) == pytest.approx(1, abs=0.1)
+    assert sum(wide) / sum(narrow) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("config", [QWEN3_5, LLAMA], ids=lambda config: config["model_type"])

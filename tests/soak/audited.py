@@ -22,6 +22,11 @@ _SEND_BUFFER = 4096
 _SETTLING_SECONDS = 60  # for the requests of clients that have left
 
 
+def is_at_rest(core):
+    """A reply can end before the step that was queued behind it, which keeps the lane and its pages until then."""
+    return not (core.running or core.waiting or core._scheduler.running)
+
+
 def stray_blocks(core):
     """In the device's pool and the host's: those whose holds are not those of the checkpoints that own them."""
     tiers, stray = core._caching.tiers, 0
@@ -52,7 +57,7 @@ def own_threads():
 
 def audit(service, pool):
     core, deadline = service.core, time.monotonic() + _SETTLING_SECONDS
-    while (len(pool.connections) > 1 or core.running or core.waiting) and time.monotonic() < deadline:
+    while (len(pool.connections) > 1 or not is_at_rest(core)) and time.monotonic() < deadline:
         time.sleep(0.01)
     core.flush_cache()
     gc.collect()

@@ -13,10 +13,11 @@ from ninfer.errors import OverloadedError
 from tests.chat import fakes
 from tests.chat.scripted import thought, xml_call
 from tests.server.harness import scripted_server
+from tests.server.monitor.reading import until
 
 from . import cases, oracle, verdict
 from .apis import APIS, Question
-from .audited import stray_blocks
+from .audited import is_at_rest, stray_blocks
 from .client import Client, Refused
 from .errands import Errand, Expected
 from .soak import soak
@@ -93,7 +94,9 @@ def test_the_audit_sees_a_block_that_nothing_owns(backend):
     with closing(ChatService("random:tiny", options)) as service:
         list(service.stream(ChatRequest([fakes.user("Hi " * 30)], options=ChatOptions(max_tokens=2))))
         core = service.core
-        assert core.cache_stats().tiers["device"].checkpoints and stray_blocks(core) == 0
+        until(lambda: is_at_rest(core))
+        core.flush_cache()  # a copy to the host holds its blocks too
+        assert core.cache_stats().tiers["device"].checkpoints and core.inspect(lambda _: stray_blocks(core)) == 0
         core._scheduler.pages.pool.hold(core._scheduler.pages.pool.take(1))
         assert stray_blocks(core) > 0
 
